@@ -1,0 +1,32 @@
+// Package workload holds the work that the benchmarks time, so that bench and
+// bench/peers put every implementation through the same loops under the same
+// names.
+//
+// A benchmark's name is its family, then its parameters as key=value, and last
+// impl=NAME, where ours is impl=sluice. So benchstat -col /impl compares them.
+package workload
+
+import (
+	"sync"
+	"testing"
+)
+
+// Parallel shares b.N operations among exactly the given number of goroutines,
+// which RunParallel cannot do, and times them from a common start. Each calls
+// loop once, with its own index and its share.
+func Parallel(b *testing.B, goroutines int, loop func(g, n int)) {
+	b.Helper()
+	b.ReportAllocs()
+	start := make(chan struct{})
+	var wg sync.WaitGroup
+	for g := range goroutines {
+		wg.Go(func() {
+			<-start
+			loop(g, (b.N+g)/goroutines)
+		})
+	}
+	b.ResetTimer()
+	close(start)
+	wg.Wait()
+	b.StopTimer()
+}
