@@ -1,0 +1,97 @@
+package httplimit
+
+import (
+	"net/http"
+	"time"
+
+	"github.com/sluice/sluice"
+)
+
+// Transport returns a RoundTripper that takes each request through the gate of
+// [WithGate], then the pacer of [WithPacer], and then sends it with base. A nil
+// base means [http.DefaultTransport]. Each hop of a redirect is a request.
+//
+// The wait lasts as long as the request's context and the client's Timeout
+// allow. If the gate or the pacer refuses, nothing is sent, the request's body
+// is closed, and the error is theirs.
+//
+// A request holds its slot in the gate until the response's body is closed,
+// fails or is read to its end, or the request's context ends. A response with no
+// body holds none. The body of a 101 Switching Protocols stays writable, and as
+// it outlives the context, so does its slot.
+//
+// When a 429 or a 503 has a [RetryAfter], the pacer is paused for that long, if
+// it has a PauseFor method. That holds back everyone who uses the pacer, so give
+// each upstream a Transport and a pacer of its own. The response is returned as
+// it came: Transport never retries.
+func Transport(base http.RoundTripper, opts ...Option) http.RoundTripper {
+	if base == nil {
+		base = http.DefaultTransport
+	}
+	c := configure("Transport", opts, "WithGate", "WithPacer")
+	return &transport{base, c.gate, c.pacer}
+}
+
+type transport struct {
+	base  http.RoundTripper
+	gate  sluice.Gate  // may be nil
+	pacer sluice.Pacer // may be nil
+}
+
+func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
+	if t.gate == nil {
+		return t.paceAndSend(req)
+	}
+	inner, leave, err := t.gate.Enter(req.Context(), 1)
+	if err != nil {
+		return refuseRequest(req, err)
+	}
+	outcome, bodyHolds := errPanicked, false
+	defer func() {
+		if !bodyHolds {
+			leave(outcome)
+		}
+	}()
+	if inner != req.Context() {
+		req = req.WithContext(inner)
+	}
+	resp, outcome := t.paceAndSend(req)
+	if outcome == nil && hasBody(req, resp) {
+		resp.Body, bodyHolds = holdUntilDone(inner, resp, leave), true
+	}
+	return resp, outcome
+}
+
+func (t *transport) paceAndSend(req *http.Request) (*http.Response, error) {
+	if t.pacer != nil {
+		if err := t.pacer.WaitN(req.Context(), 1); err != nil {
+			return refuseRequest(req, err)
+		}
+	}
+	resp, err := t.base.RoundTrip(req)
+	if err != nil {
+		return nil, err
+	}
+	// This comes before the slot is freed, so the next in line meets the pause.
+	if resp.StatusCode == http.StatusTooManyRequests || resp.StatusCode == http.StatusServiceUnavailable {
+		pacer, canPause := t.pacer.(interface{ PauseFor(time.Duration) })
+		if d, _ := RetryAfter(resp.Header); canPause && d > 0 {
+			pacer.PauseFor(d)
+		}
+	}
+	return resp, nil
+}
+
+// refuseRequest closes the body, as a RoundTripper must. It does not wrap err,
+// because url.Error's Timeout method does not unwrap.
+func refuseRequest(req *http.Request, err error) (*http.Response, error) {
+	if req.Body != nil {
+		req.Body.Close()
+	}
+	return nil, err
+}
+
+// CloseIdleConnections lets the http.Client method of that name reach base.
+func (t *transport) CloseIdleConnections() {
+	(&http.Client{Transport: t.base}).CloseIdleConnections()
+}
