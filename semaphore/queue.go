@@ -42,12 +42,18 @@ func (s *Weighted) publishLocked() {
 
 func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 	mustNotBeNegative("weight", n)
-	if err := ctx.Err(); err != nil {
-		return err
+	for hasFree(s.word.Load(), n) && ctx.Err() == nil {
+		if w := s.word.reload(); ctx.Err() == nil && s.word.acquire(w, n) {
+			return nil
+		}
 	}
 	done := ctx.Done()
 
 	s.lock()
+	if waitq.Ended(done) {
+		s.unlock()
+		return ctx.Err()
+	}
 	if s.takeLocked(n) {
 		s.unlock()
 		return nil
@@ -74,6 +80,11 @@ func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 
 func (s *Weighted) releaseSlow(n int64) {
 	mustNotBeNegative("weight", n)
+	for hasHeld(s.word.Load(), n) {
+		if s.word.release(s.word.reload(), n) {
+			return
+		}
+	}
 	s.lock()
 	if held := s.held; n > held {
 		s.unlock()

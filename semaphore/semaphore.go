@@ -59,7 +59,9 @@ func NewWeighted(limit int64, opts ...Option) *Weighted {
 // [sluice.ErrTooLarge] if n is above the limit, [sluice.ErrOverloaded] if an
 // option bounded the wait, or [sluice.ErrClosed].
 func (s *Weighted) Acquire(ctx context.Context, n int64) error {
-	if ctx.Err() == nil && s.word.acquire(n) {
+	// The room is seen before the context is asked, so room that came only
+	// after a cancel is never taken.
+	if w := s.word.Load(); ctx.Err() == nil && s.word.acquire(w, n) {
 		return nil
 	}
 	return s.acquireSlow(ctx, n)
@@ -68,12 +70,15 @@ func (s *Weighted) Acquire(ctx context.Context, n int64) error {
 // TryAcquire takes a weight of n if [Weighted.Acquire] would not have to wait
 // for it, and reports whether it did. It panics if n is negative.
 func (s *Weighted) TryAcquire(n int64) bool {
-	if s.word.acquire(n) {
-		return true
+	w := s.word.Load()
+	for ; hasFree(w, n); w = s.word.reload() {
+		if s.word.acquire(w, n) {
+			return true
+		}
 	}
 	mustNotBeNegative("weight", n)
 	// Most refusals are plain to see, and need not disturb the holders.
-	if w := s.word.Load(); w&(frozen|partial) == 0 && uint64(n) > freeOf(w) || n > 0 && s.q.Len() > 0 {
+	if w&(frozen|partial) == 0 || n > 0 && s.q.Len() > 0 {
 		return false
 	}
 	s.lock()
@@ -84,7 +89,7 @@ func (s *Weighted) TryAcquire(n int64) bool {
 // Release gives back a weight of n, from any goroutine and in any portions. It
 // panics, having changed nothing, if n is negative or more than is held.
 func (s *Weighted) Release(n int64) {
-	if !s.word.release(n) {
+	if !s.word.release(s.word.Load(), n) {
 		s.releaseSlow(n)
 	}
 }

@@ -1,9 +1,6 @@
 package semaphore
 
-import (
-	"runtime"
-	"sync/atomic"
-)
+import "sync/atomic"
 
 // word is the fast path: all that Acquire and Release need while nobody waits.
 //
@@ -24,7 +21,8 @@ type word struct {
 }
 
 const (
-	cacheLine = 64
+	cacheLine    = 64
+	backOffSpins = 1000 // a few hundred nanoseconds
 
 	frozen    = 1 << 63
 	partial   = 1 << 62 // the true counts are larger than the word's
@@ -50,33 +48,28 @@ func pack(limit, held int64) uint64 {
 	return flags | uint64(free)<<countBits | uint64(held)
 }
 
-// acquire takes n if the word alone shows that it may. A negative n converts to
-// a huge one, and so is left to the slow path.
-func (s *word) acquire(n int64) bool {
-	for {
-		w := s.Load()
-		if w&frozen != 0 || uint64(n) > freeOf(w) {
-			return false
-		}
-		if s.CompareAndSwap(w, w-uint64(n)*releaseOne) {
-			return true
-		}
-		backOff()
-	}
+// A negative n converts to a huge one, and so is left to the slow path.
+func hasFree(w uint64, n int64) bool { return w < frozen && uint64(n) <= freeOf(w) }
+func hasHeld(w uint64, n int64) bool { return w < frozen && uint64(n) <= heldOf(w) }
+
+// acquire takes n, if the word is still w and w allows it.
+func (s *word) acquire(w uint64, n int64) bool {
+	return hasFree(w, n) && s.CompareAndSwap(w, w-uint64(n)*releaseOne)
 }
 
-// release gives n back if the word alone shows that it may.
-func (s *word) release(n int64) bool {
-	for {
-		w := s.Load()
-		if w&frozen != 0 || uint64(n) > heldOf(w) {
-			return false
-		}
-		if s.CompareAndSwap(w, w+uint64(n)*releaseOne) {
-			return true
-		}
-		backOff()
+// release gives n back, if the word is still w and w allows it.
+func (s *word) release(w uint64, n int64) bool {
+	return hasHeld(w, n) && s.CompareAndSwap(w, w+uint64(n)*releaseOne)
+}
+
+// reload is Load for a caller who has lost a race. It stands back first, since
+// two cores that take turns spend most of their time moving the cache line. It
+// spins rather than yields: a yield would put a holder behind every other
+// runnable goroutine.
+func (s *word) reload() uint64 {
+	for range backOffSpins {
 	}
+	return s.Load()
 }
 
 // freeze stops the fast path and returns the word as it left it.
@@ -86,5 +79,3 @@ func (s *word) freeze() uint64 {
 	}
 	return s.Or(frozen)
 }
-
-func backOff() { runtime.Gosched() }

@@ -24,12 +24,13 @@ type Waiter[T any] struct {
 }
 
 // GaveUp reports whether the caller's context has ended.
-func (w *Waiter[T]) GaveUp() bool {
-	if w.done == nil {
-		return false
-	}
+func (w *Waiter[T]) GaveUp() bool { return Ended(w.done) }
+
+// Ended reports whether a context's Done channel is closed. Unlike the
+// context's Err, it runs no code of the user's, so it may be asked under a lock.
+func Ended(done <-chan struct{}) bool {
 	select {
-	case <-w.done:
+	case <-done:
 		return true
 	default:
 		return false
