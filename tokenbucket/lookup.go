@@ -1,0 +1,135 @@
+package tokenbucket
+
+import (
+	"fmt"
+	"hash/maphash"
+	"time"
+)
+
+// This file takes a Keyed's caller to the account of its key, and keeps that
+// account's plan fresh. Invariant: the user's limit function runs with no lock
+// held, so whoever calls it must look the key up again afterwards.
+
+const askEvery = time.Second
+
+func (k *Keyed[K]) locate(key K) (*shard[K], uint32) {
+	hash := maphash.Comparable(k.seed, key)
+	return &k.shards[hash%shardCount], uint32(hash >> 32)
+}
+
+// lock locks s and returns the index of key's row, brought up to date, or -1.
+func (k *Keyed[K]) lock(s *shard[K], hash uint32, key K) (i int, now time.Duration) {
+	s.mu.Lock()
+	i = s.find(hash, key)
+	now = time.Since(k.epoch) // under the lock, so that it never runs backwards
+	if i >= 0 {
+		a := &s.rows[i].value
+		a.level.advance(&a.plan, now)
+	}
+	return i, now
+}
+
+func (k *Keyed[K]) markLocked(s *shard[K], i int, now time.Duration) {
+	s.markLocked(i, now)
+	k.sweepBy(now, later(now, sweepEvery))
+}
+
+// update calls op on key's account, under its shard's lock, and returns 0.
+//
+// For a new key op works on a draft, perhaps more than once. If the draft needs a
+// place and there is none, update drops it and returns when to try again.
+func (k *Keyed[K]) update(key K, op func(*account, time.Duration)) (retryAfter time.Duration) {
+	s, hash := k.locate(key)
+	i, now := k.lock(s, hash, key)
+	t := k.fixed
+	if t == nil && (i < 0 || now >= s.rows[i].value.askAt) {
+		t, i, now = k.askLocked(s, hash, key, i, now)
+	}
+	for i < 0 {
+		if k.addLocked(s, hash, key, t, now, op) {
+			s.mu.Unlock()
+			return 0
+		}
+		s.mu.Unlock()
+		if retryAfter = k.makeRoom(int(hash % shardCount)); retryAfter > 0 {
+			// Unless another caller has taken the last place for this very key.
+			if i, now = k.lock(s, hash, key); i >= 0 {
+				break
+			}
+			s.mu.Unlock()
+			k.keysRefused.Add(1)
+			return retryAfter
+		}
+		i, now = k.lock(s, hash, key)
+	}
+	op(&s.rows[i].value, now)
+	s.mu.Unlock()
+	return 0
+}
+
+// addLocked calls op on a draft, and reports whether the result stands.
+func (k *Keyed[K]) addLocked(s *shard[K], hash uint32, key K, t *terms, now time.Duration, op func(*account, time.Duration)) bool {
+	a := &s.draft
+	*a = account{level{at: now}, t, later(now, askEvery)}
+	op(a, now)
+	full := a.fullAt(now) <= now
+	// A full key is worth a free place only to save asking about it again.
+	if full && k.limit == nil || !k.reserve() {
+		return full
+	}
+	k.markLocked(s, s.add(hash, key, *a), now)
+	return true
+}
+
+// askLocked asks for key's limit and applies it to its row, if it has one. It
+// drops the lock meanwhile, and leaves it dropped if the asking panics.
+func (k *Keyed[K]) askLocked(s *shard[K], hash uint32, key K, i int, now time.Duration) (*terms, int, time.Duration) {
+	if i >= 0 {
+		s.rows[i].value.askAt = later(now, askEvery) // others go on with the old plan
+	}
+	s.mu.Unlock()
+	r, burst := k.limit(key)
+	mustBeValid(r, burst)
+
+	i, now = k.lock(s, hash, key)
+	t := s.termsLocked(r, burst)
+	if i >= 0 && s.rows[i].value.plan != t.plan {
+		s.rows[i].value.setTerms(now, t)
+		k.markLocked(s, i, now)
+	}
+	return t, i, now
+}
+
+// keepAskingLocked sees to it that a new plan reaches a's waiters even if no other
+// call comes: at rate 0 they would otherwise wait for ever.
+func (k *Keyed[K]) keepAskingLocked(key K, a *account, now time.Duration) {
+	t := a.terms
+	switch {
+	case k.limit == nil || t.asking:
+		return
+	case t.asker == nil:
+		t.asker = time.AfterFunc(a.askAt-now, func() { k.askForWaiters(key, t) })
+	default:
+		t.asker.Reset(a.askAt - now)
+	}
+	t.asking = true
+}
+
+// askForWaiters is what t.asker calls.
+func (k *Keyed[K]) askForWaiters(key K, t *terms) {
+	s, hash := k.locate(key)
+	defer func() {
+		if v := recover(); v != nil {
+			t.bucket.failAll(fmt.Errorf("tokenbucket: the limit function panicked: %v", v))
+		}
+		i, now := k.lock(s, hash, key)
+		defer s.mu.Unlock()
+		t.asking = false
+		if t.bucket.q.Len() > 0 { // so the key cannot have been forgotten
+			k.keepAskingLocked(key, &s.rows[i].value, now)
+		}
+	}()
+	if t.bucket.q.Len() > 0 {
+		k.update(key, func(*account, time.Duration) {})
+	}
+}

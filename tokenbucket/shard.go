@@ -1,0 +1,187 @@
+package tokenbucket
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+	"weak"
+
+	"golang.org/x/time/rate"
+)
+
+// This file is how a Keyed stores keys and forgets them.
+//
+// Invariant: no account is full before the due time of its page, which is no
+// earlier than that of its shard. Spending only puts off the time at which an
+// account is full, so the hot path need not touch either. Whatever may bring it
+// forward calls markLocked, and looking through a page makes its time exact again.
+
+const (
+	shardCount = 64
+	pageSize   = 64 // rows
+	maxPlans   = 8  // that a shard remembers, for its keys to share
+
+	// sweepEvery is the least time between sweeps, and linger is how long a full
+	// key must have gone unused for a sweep to take it. A key that refills between
+	// calls is thus not dropped and added over and over.
+	sweepEvery = 5 * time.Second
+	linger     = askEvery
+)
+
+type shard[K comparable] struct {
+	mu sync.Mutex
+	table[K, account]
+	pages []time.Duration // the due time of each
+	plans []*terms
+	draft account // of a new key; here so that it is not allocated
+
+	due atomic.Int64 // written under mu
+}
+
+// markLocked notes that row i may be full from now on.
+func (s *shard[K]) markLocked(i int, now time.Duration) {
+	if page := i / pageSize; page == len(s.pages) {
+		s.pages = append(s.pages, now)
+	} else {
+		s.pages[page] = min(s.pages[page], now)
+	}
+	if int64(now) < s.due.Load() {
+		s.due.Store(int64(now))
+	}
+}
+
+// termsLocked returns the terms for a limit, shared with other keys if it can.
+func (s *shard[K]) termsLocked(r rate.Limit, burst int) *terms {
+	for _, t := range s.plans {
+		if t.plan.rate == min(r, rate.Inf) && t.plan.burst == burst {
+			return t
+		}
+	}
+	if len(s.plans) == maxPlans {
+		s.plans = slices.Delete(s.plans, 0, 1)
+	}
+	t := &terms{plan: newPlan(r, burst)}
+	s.plans = append(s.plans, t)
+	return t
+}
+
+// forget drops full keys from s. If urgent, it spares none for being recently
+// used, and stops after the first page that has any.
+func (k *Keyed[K]) forget(s *shard[K], urgent bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := time.Since(k.epoch)
+	before := len(s.rows)
+	due := forever
+	for page := 0; page*pageSize < len(s.rows); page++ {
+		if s.pages[page] <= now && (!urgent || len(s.rows) == before) {
+			s.pages[page] = s.forgetPageLocked(page, now, urgent)
+		}
+		due = min(due, s.pages[page])
+	}
+	s.pages = s.pages[:(len(s.rows)+pageSize-1)/pageSize]
+	if !urgent {
+		s.shrink()
+	}
+	// In this order, whoever sees the later due time also sees the room made.
+	k.keys.Add(int64(len(s.rows) - before))
+	s.due.Store(int64(due))
+}
+
+// forgetPageLocked returns the page's new due time.
+func (s *shard[K]) forgetPageLocked(page int, now time.Duration, urgent bool) time.Duration {
+	due := forever
+	for i := page * pageSize; i < min((page+1)*pageSize, len(s.rows)); {
+		a := &s.rows[i].value
+		if at := a.fullAt(now); at > now || !urgent && now-a.level.at < linger {
+			due = min(due, at)
+			i++
+		} else {
+			s.remove(i) // and look at the row that takes its place
+		}
+	}
+	return due
+}
+
+// reserve claims a place for a new key, if the cap leaves one.
+func (k *Keyed[K]) reserve() bool {
+	for {
+		n := k.keys.Load()
+		if n >= int64(k.maxKeys) {
+			return false
+		}
+		if k.keys.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+}
+
+// makeRoom forgets keys until there is a place for one more, starting with the
+// shard at index first. If none is full, it returns the least time until one is.
+// The caller holds no lock.
+func (k *Keyed[K]) makeRoom(first int) (retryAfter time.Duration) {
+	now := time.Since(k.epoch)
+	due := forever
+	for i := range shardCount {
+		s := &k.shards[(first+i)%shardCount]
+		if s.due.Load() <= int64(now) {
+			k.forget(s, true)
+		}
+		due = min(due, time.Duration(s.due.Load()))
+		if k.keys.Load() < int64(k.maxKeys) {
+			return 0
+		}
+	}
+	if due == forever {
+		return time.Minute // only a refund or a new plan can help, at a time unknown
+	}
+	return max(due-now, 0)
+}
+
+// A sweeper is the timer that forgets keys when no caller needs their places.
+type sweeper struct {
+	mu    sync.Mutex
+	timer *time.Timer
+	at    atomic.Int64 // when it fires, or forever; written under mu
+}
+
+// sweepBy makes sure that a sweep comes no later than at.
+func (k *Keyed[K]) sweepBy(now, at time.Duration) {
+	s := &k.sweeper
+	if s.at.Load() <= int64(at) {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.at.Load() <= int64(at) {
+		return
+	}
+	s.at.Store(int64(at))
+	if s.timer != nil {
+		s.timer.Reset(at - now)
+		return
+	}
+	// The timer must not keep alive a Keyed that its user has dropped.
+	ref := weak.Make(k)
+	s.timer = time.AfterFunc(at-now, func() {
+		if k := ref.Value(); k != nil {
+			k.sweep()
+		}
+	})
+}
+
+func (k *Keyed[K]) sweep() {
+	// From here on, a row that is marked behind our back sets the timer itself.
+	k.sweeper.mu.Lock()
+	k.sweeper.at.Store(int64(forever))
+	k.sweeper.mu.Unlock()
+
+	due := forever
+	for i := range k.shards {
+		k.forget(&k.shards[i], false)
+		due = min(due, time.Duration(k.shards[i].due.Load()))
+	}
+	now := time.Since(k.epoch)
+	k.sweepBy(now, max(due, later(now, sweepEvery)))
+}
