@@ -17,9 +17,11 @@ import (
 // Invariant: once it is armed, every answer comes from the real context, and it
 // reports no error without arming first. So Err and Done always agree.
 type Context struct {
+	parent  context.Context
+	base    time.Time
+	timeout time.Duration // from base
+
 	mu        sync.Mutex
-	parent    context.Context
-	deadline  time.Time
 	cancelled bool
 	armed     context.Context
 	disarm    context.CancelFunc
@@ -27,7 +29,7 @@ type Context struct {
 
 // WithTimeout returns a context that ends with parent, after d, or on Cancel.
 func WithTimeout(parent context.Context, d time.Duration) *Context {
-	return &Context{parent: parent, deadline: time.Now().Add(d)}
+	return &Context{parent: parent, base: time.Now(), timeout: d}
 }
 
 // Cancel ends the context and frees its timer, if it has one. To learn whether
@@ -44,10 +46,11 @@ func (c *Context) Cancel() {
 
 // Deadline returns the earlier of its own deadline and its parent's.
 func (c *Context) Deadline() (time.Time, bool) {
-	if d, ok := c.parent.Deadline(); ok && d.Before(c.deadline) {
+	own := c.base.Add(c.timeout)
+	if d, ok := c.parent.Deadline(); ok && d.Before(own) {
 		return d, true
 	}
-	return c.deadline, true
+	return own, true
 }
 
 // Done arms the context.
@@ -58,7 +61,7 @@ func (c *Context) Err() error {
 	c.mu.Lock()
 	lazy := c.armed == nil && !c.cancelled
 	c.mu.Unlock()
-	if lazy && c.parent.Err() == nil && time.Until(c.deadline) > 0 {
+	if lazy && c.inTime() {
 		return nil
 	}
 	return c.arm().Err()
@@ -76,6 +79,8 @@ func (c *Context) Value(key any) any {
 	return from.Value(key)
 }
 
+func (c *Context) inTime() bool { return c.parent.Err() == nil && time.Since(c.base) < c.timeout }
+
 func (c *Context) arm() context.Context {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -85,7 +90,7 @@ func (c *Context) arm() context.Context {
 		c.armed, c.disarm = context.WithCancel(context.WithoutCancel(c.parent))
 		c.disarm()
 	default:
-		c.armed, c.disarm = context.WithDeadline(c.parent, c.deadline)
+		c.armed, c.disarm = context.WithDeadline(c.parent, c.base.Add(c.timeout))
 	}
 	return c.armed
 }

@@ -1,0 +1,146 @@
+package pool
+
+import (
+	"context"
+	"time"
+)
+
+// Acquire lends a resource: the idle one that was used last, or else the first
+// that is made or returned for this caller's place in the queue.
+//
+// If it fails it has taken nothing, and the error matches one of these:
+//   - ctx.Err(), if ctx ended before the grant, even with a resource idle;
+//   - [sluice.ErrOverloaded], after [Config.MaxWait] or at [Config.MaxWaiters];
+//   - the error of [Hooks.New], if that failed and there is nothing to wait for;
+//   - [sluice.ErrClosed].
+//
+// A caller who is refused or runs out of time is told the pool's counts. While
+// New is failing, that error matches New's as well.
+func (p *Pool[T]) Acquire(ctx context.Context) (Lease[T], error) {
+	if err := ctx.Err(); err != nil {
+		return Lease[T]{}, err
+	}
+	now := p.now()
+	r := p.idle.pop()
+	if r != nil && now < r.expiresAt && !p.due(r, now) {
+		p.trust(r, now)
+		return r.lend(), nil
+	}
+
+	c := caller{start: now, now: now}
+	for {
+		if r == nil {
+			var queued bool
+			var err error
+			if r, queued, err = p.takeOrWait(ctx, &c); err != nil {
+				return Lease[T]{}, err
+			} else if queued {
+				return r.lend(), nil
+			}
+		}
+		if p.vet(ctx, &c, r) {
+			return r.lend(), nil
+		}
+		if err := p.outOfTime(ctx, &c); err != nil {
+			return Lease[T]{}, err
+		}
+		r = nil
+	}
+}
+
+// TryAcquire lends an idle resource, if there is one that passes its check, and
+// reports whether it did. It never waits for a resource, makes one for this
+// caller, or overtakes a waiter. ctx is for [Hooks.Check]; if it has ended,
+// TryAcquire lends nothing.
+func (p *Pool[T]) TryAcquire(ctx context.Context) (Lease[T], bool) {
+	if ctx.Err() != nil || p.idle.plainlyEmpty() {
+		return Lease[T]{}, false
+	}
+	now := p.now()
+	c := caller{start: now, now: now}
+	for {
+		r := p.idle.pop()
+		if r == nil {
+			p.lock()
+			r = p.takeLocked()
+			p.unlock()
+		}
+		if r == nil {
+			return Lease[T]{}, false
+		}
+		if p.vet(ctx, &c, r) {
+			return r.lend(), true
+		}
+		if c.wary || endOf(ctx) != nil || c.waited() >= p.cfg.MaxWait {
+			return Lease[T]{}, false
+		}
+	}
+}
+
+// A caller is the state of one call that looks for a resource.
+type caller struct {
+	start, now time.Duration
+	letDown    bool // it had a resource that proved unfit, and has kept its turn
+	wary       bool // a check timed out, so it leaves the idle resources alone
+}
+
+func (c *caller) waited() time.Duration { return c.now - c.start }
+
+// due reports whether r needs a check before it is lent.
+func (p *Pool[T]) due(r *resource[T], now time.Duration) bool {
+	return p.hooks.Check != nil && (now >= r.checkAt || r.failedChecks != p.failedChecks.Load())
+}
+
+// trust notes that r is being lent, or is known to be good.
+func (p *Pool[T]) trust(r *resource[T], now time.Duration) {
+	r.checkAt, r.failedChecks = later(now, p.cfg.CheckAfter), p.failedChecks.Load()
+}
+
+// vet reports whether r, which was idle, may be lent to c. If not, r has been
+// disposed of and c is up to date.
+func (p *Pool[T]) vet(ctx context.Context, c *caller, r *resource[T]) bool {
+	if c.now < r.expiresAt && p.due(r, c.now) {
+		began := c.now
+		deadline := min(later(began, p.cfg.HookTimeout), later(c.start, p.cfg.MaxWait))
+		if !p.checkInline(ctx, r, deadline) {
+			c.now, c.letDown = p.now(), true
+			c.wary = c.now >= deadline
+			return false
+		}
+		// A second clock read is dear, and needed only this near the end. If a
+		// check runs past both its deadline and the end, the timer retires r.
+		if r.expiresAt <= deadline {
+			c.now = p.now()
+		}
+	}
+	if c.now >= r.expiresAt || r.retired.Load() || ctx.Err() != nil {
+		p.offer(r)
+		c.now, c.letDown = p.now(), true
+		return false
+	}
+	p.trust(r, c.now)
+	return true
+}
+
+// outOfTime returns the error for a caller who may not look any further.
+func (p *Pool[T]) outOfTime(ctx context.Context, c *caller) error {
+	if err := endOf(ctx); err != nil {
+		return p.diagnose(err, c.waited())
+	}
+	if c.waited() >= p.cfg.MaxWait {
+		p.counts.rejected.Add(1)
+		return p.diagnose(errWaitedTooLong, c.waited())
+	}
+	return nil
+}
+
+// endOf is ctx.Err(), except that it does not wait for ctx's timer to ring. A
+// socket that was given the same deadline may time out first, and that must not
+// be blamed on one healthy resource after another.
+func endOf(ctx context.Context) error {
+	err := ctx.Err()
+	if deadline, ok := ctx.Deadline(); err == nil && ok && time.Until(deadline) <= 0 {
+		return context.DeadlineExceeded
+	}
+	return err
+}

@@ -1,0 +1,153 @@
+package pool
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"time"
+)
+
+// Hooks make and look after the resources of a [Pool]. Only New is required.
+//
+// Hooks run outside the pool's lock, several at once but never two on one
+// resource. A hook must not use its context after it has returned, and should
+// return when that context ends: until it does, its resource fills a slot.
+//
+// A panic in a hook closes the resource. If the hook ran on a caller's
+// goroutine, the panic then goes on to that caller. Otherwise it counts as the
+// hook's error, and is logged with its stack.
+type Hooks[T any] struct {
+	// New makes a resource. It runs on a goroutine and a context of the pool's,
+	// which ends after NewTimeout or when the pool closes.
+	//
+	// While New fails, attempts run one at a time, with pauses that double from
+	// 10 ms to 1 s. If one fails when the pool has no resource and no other
+	// attempt under way, the waiting callers get its error. Otherwise they wait
+	// on. An attempt that runs well past NewTimeout counts as failed, though it
+	// still counts toward MaxSize and MaxCreating and its resource is welcome.
+	New func(context.Context) (T, error)
+
+	// Close disposes of a resource, once, on a goroutine and a context of the
+	// pool's. Its error is logged. If Close is nil, a resource that is an
+	// [io.Closer] is closed by its own method.
+	Close func(context.Context, T) error
+
+	// Check tests a resource before a loan, unless it comes straight from New or
+	// CheckAfter excuses it. An error closes the resource and makes all others
+	// due for a check. The caller does not see it, and gets another resource.
+	// After a check that timed out, the caller does not try the next idle one,
+	// which may hang too, but waits for a new or a returned one.
+	//
+	// The check of an idle resource runs on the caller's goroutine, and ends with
+	// the caller's context at the latest. While callers are queued, checks run
+	// on a goroutine and a context of the pool's, before the grant: the first
+	// waiter is often near its deadline, and a check cut short would cost a
+	// healthy resource.
+	Check func(context.Context, T) error
+
+	// Reset cleans a resource for its next holder. It runs inside
+	// [Lease.Release], on a context of the pool's. An error closes the resource.
+	Reset func(context.Context, T) error
+}
+
+// Never, as a duration of a [Config], turns that limit off.
+const Never time.Duration = math.MaxInt64
+
+// Config holds the limits of a [Pool]. Only MaxSize is required. Any other
+// field that is 0 takes its default, and none may be negative.
+type Config struct {
+	// MaxSize caps the resources alive, counting those being made or closed.
+	MaxSize int
+
+	// MinIdle is how many spares to keep ready, as far as MaxSize allows. By
+	// default nothing is made before the first Acquire.
+	MinIdle int
+
+	// MaxWaiters caps the callers who wait for somebody else's loan to end.
+	// Those for whom there is room to make a resource do not count. By default
+	// there is no cap.
+	MaxWaiters int
+
+	// MaxCreating caps the calls of New that run at once. The default is 8.
+	MaxCreating int
+
+	// MaxUses closes a resource after this many loans. By default there is no cap.
+	MaxUses int
+
+	// MaxWait bounds a whole Acquire, its checks included. The default is 5 s.
+	MaxWait time.Duration
+
+	// CheckAfter skips Check for a resource that was last lent, or made, less
+	// than this long ago. By default every loan is checked.
+	CheckAfter time.Duration
+
+	// MaxIdleTime closes a resource that has lain unused for between one and two
+	// times this long, unless MinIdle needs it. The default is 10 min.
+	MaxIdleTime time.Duration
+
+	// MaxLifetime is the age past which a resource is not lent. Each resource
+	// draws its own, up to 20% shorter, so that those made together do not
+	// expire together. A loan is never cut short. The default is 30 min.
+	MaxLifetime time.Duration
+
+	// NewTimeout bounds each call of New. The default is 10 s.
+	NewTimeout time.Duration
+
+	// HookTimeout bounds each call of Check, Reset and Close. The default is 2 s.
+	HookTimeout time.Duration
+
+	// LeakAfter logs each lease that is held this long, with the stack that took
+	// it. The lease stays valid. Recording that stack slows every loan, so the
+	// default is Never.
+	LeakAfter time.Duration
+
+	// OnWait is called for each caller who had to queue, with the time it waited
+	// and the error it gets, or nil. It runs on that caller's goroutine, outside
+	// any lock, and suits a histogram.
+	OnWait func(time.Duration, error)
+
+	// Logger gets leaks and failed hooks. The default is [slog.Default].
+	Logger *slog.Logger
+}
+
+func (c *Config) validate() error {
+	if c.MaxSize < 1 {
+		return fmt.Errorf("pool: Config.MaxSize must be at least 1, not %d", c.MaxSize)
+	}
+	if c.MinIdle > c.MaxSize {
+		return fmt.Errorf("pool: Config.MinIdle of %d is above the MaxSize of %d", c.MinIdle, c.MaxSize)
+	}
+	return errors.Join(
+		notNegative("MinIdle", c.MinIdle),
+		notNegative("MaxWaiters", c.MaxWaiters),
+		notNegative("MaxCreating", c.MaxCreating),
+		notNegative("MaxUses", c.MaxUses),
+		notNegative("MaxWait", c.MaxWait),
+		notNegative("CheckAfter", c.CheckAfter),
+		notNegative("MaxIdleTime", c.MaxIdleTime),
+		notNegative("MaxLifetime", c.MaxLifetime),
+		notNegative("NewTimeout", c.NewTimeout),
+		notNegative("HookTimeout", c.HookTimeout),
+		notNegative("LeakAfter", c.LeakAfter),
+	)
+}
+
+func notNegative[N int | time.Duration](field string, n N) error {
+	if n < 0 {
+		return fmt.Errorf("pool: Config.%s is negative: %v", field, n)
+	}
+	return nil
+}
+
+func (c *Config) setDefaults() {
+	c.MaxCreating = cmp.Or(c.MaxCreating, 8)
+	c.MaxWait = cmp.Or(c.MaxWait, 5*time.Second)
+	c.MaxIdleTime = cmp.Or(c.MaxIdleTime, 10*time.Minute)
+	c.MaxLifetime = cmp.Or(c.MaxLifetime, 30*time.Minute)
+	c.NewTimeout = cmp.Or(c.NewTimeout, 10*time.Second)
+	c.HookTimeout = cmp.Or(c.HookTimeout, 2*time.Second)
+	c.LeakAfter = cmp.Or(c.LeakAfter, Never)
+}

@@ -1,0 +1,33 @@
+// Package pool lends out things that are costly to make, such as connections,
+// to one holder at a time.
+//
+// [Hooks] say how to make, check, reset and close a resource, and a [Config]
+// says how many may be alive. [Pool.Do] lends one for the length of a function.
+// [Pool.Acquire] returns a [Lease], for a loan that outlasts one.
+//
+// # The pool does the slow work
+//
+// A caller never dials. It joins a queue, first come, first served, and takes
+// whichever comes first: a new resource or a returned one. If it gives up, the
+// resource that was being made is kept for the next caller. Closing happens in
+// the background too, and so does checking while callers are queued. So an
+// impatient caller wastes nothing, and an overloaded pool keeps its resources
+// and goes on working at full capacity. Those whom it cannot serve in time get
+// [sluice.ErrOverloaded].
+//
+// # Keep the lease
+//
+// A lease that is dropped without being ended does not cost the pool a slot for
+// good. The garbage collector finds it, and the pool closes the resource and
+// logs the leak. So keep the lease for as long as you use its value, as
+// "defer lease.Release()" does, or take the value out with [Lease.Detach].
+//
+// That is a safety net, and it is only as prompt as the collector. It misses a
+// lease that its own resource points to. It is off in a pool made inside a
+// synctest bubble, which the collector may not reach into. [Config.LeakAfter]
+// reports leases that are held too long, reachable or not, and says who took them.
+//
+// To put a pool under database/sql, use package adapters/sqlpool. To bound work
+// that needs no resource, use semaphore. For cheap values that may be dropped
+// at any time, use [sync.Pool].
+package pool
