@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"mime/multipart"
 	"net/http"
@@ -164,7 +165,7 @@ func TestUploadsLeaveNoTemporaryFiles(t *testing.T) {
 		})))
 		var body bytes.Buffer
 		form := multipart.NewWriter(&body)
-		io.WriteString(must(form.CreateFormFile("file", "name")), "contents")
+		fmt.Fprint(must(form.CreateFormFile("file", "name")), "contents")
 		form.Close()
 		req := newRequest(t.Context(), http.MethodPost, s.URL, &body)
 		req.Header.Set("Content-Type", form.FormDataContentType())

@@ -187,7 +187,7 @@ func (r result) want(t *testing.T, want result) {
 	}
 }
 
-var hello = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { io.WriteString(w, "hello") })
+var hello = http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "hello") })
 
 func unreachable(t *testing.T) http.Handler {
 	return http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("a refused request reached the handler") })
@@ -224,9 +224,9 @@ func echo(t *testing.T) http.Handler {
 			return
 		}
 		defer conn.Close()
-		io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n")
-		io.Copy(conn, buf)
-		io.WriteString(conn, "bye")
+		fmt.Fprint(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n")
+		_, _ = io.Copy(conn, buf)
+		fmt.Fprint(conn, "bye")
 	})
 }
 
@@ -244,7 +244,7 @@ func upgrade(ctx context.Context, t *testing.T, c *http.Client, url string) io.R
 
 func wantEcho(t *testing.T, conn io.ReadWriter) {
 	t.Helper()
-	must(io.WriteString(conn, "ping"))
+	must(fmt.Fprint(conn, "ping"))
 	wantRead(t, conn, "ping")
 }
 

@@ -157,7 +157,7 @@ func TestTransportMatchesTheModel(t *testing.T) {
 				select {
 				case unclosed := <-c.finish:
 					if unclosed {
-						io.Copy(io.Discard, resp.Body)
+						_, _ = io.Copy(io.Discard, resp.Body)
 					} else {
 						resp.Body.Close()
 					}

@@ -2,7 +2,7 @@ package httplimit_test
 
 import (
 	"errors"
-	"io"
+	"fmt"
 	"net/http"
 	"testing"
 	"time"
@@ -65,7 +65,7 @@ func TestRefusalHookNeverAnswers200ByAccident(t *testing.T) {
 		body   string
 	}{
 		"nothing":    {func(http.ResponseWriter) {}, 503, "Service Unavailable\n"},
-		"body":       {func(w http.ResponseWriter) { io.WriteString(w, "{}") }, 503, "{}"},
+		"body":       {func(w http.ResponseWriter) { fmt.Fprint(w, "{}") }, 503, "{}"},
 		"flush":      {func(w http.ResponseWriter) { http.NewResponseController(w).Flush() }, 503, ""},
 		"own status": {func(w http.ResponseWriter) { http.Error(w, "busy", http.StatusTeapot) }, 418, "busy\n"},
 	} {
