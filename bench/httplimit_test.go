@@ -1,0 +1,144 @@
+package bench
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync"
+	"testing"
+
+	xsemaphore "golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
+
+	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/adapters/httplimit"
+	"github.com/sluice/sluice/bench/internal/workload"
+	"github.com/sluice/sluice/semaphore"
+	"github.com/sluice/sluice/tokenbucket"
+)
+
+func noLimit(next http.Handler) http.Handler { return next }
+
+func xsyncLimit(next http.Handler) http.Handler {
+	sem := xsemaphore.NewWeighted(workload.HTTPWorkers)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if sem.Acquire(r.Context(), 1) != nil {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			return
+		}
+		defer sem.Release(1)
+		next.ServeHTTP(w, r)
+	})
+}
+
+func sheddingGate() *semaphore.Weighted {
+	return semaphore.NewWeighted(workload.HTTPWorkers, semaphore.WithShedding(workload.HTTPServiceTime, 4*workload.HTTPServiceTime))
+}
+
+func sluiceLimit(next http.Handler) http.Handler { return httplimit.Limit(sheddingGate())(next) }
+
+// The impl=none lines are the cost of the loop itself.
+func BenchmarkHTTPLimit(b *testing.B) {
+	for _, goroutines := range []int{1, 2} {
+		run := func(impl string, wrap func(http.Handler) http.Handler) {
+			b.Run(fmt.Sprintf("goroutines=%d/impl=%s", goroutines, impl), func(b *testing.B) {
+				workload.Middleware(b, goroutines, 1, wrap)
+			})
+		}
+		run("none", noLimit)
+		run("sluice", sluiceLimit)
+		run("sluice-othergate", httplimit.Limit(struct{ sluice.Gate }{sheddingGate()}))
+		run("xsync", xsyncLimit)
+	}
+}
+
+// This rate refuses nobody, but still has to be counted.
+const plentifulRate, plentifulBurst = 1e9, 1e6
+
+func sluiceThrottle(next http.Handler) http.Handler {
+	clients := tokenbucket.NewKeyed[string](plentifulRate, plentifulBurst)
+	return httplimit.Throttle(func(r *http.Request) (tokenbucket.Decision, error) {
+		return clients.TryTake(httplimit.ClientKey(r), 1), nil
+	})(next)
+}
+
+// xtimeThrottle is the usual map of limiters, less the sweep that it would need.
+func xtimeThrottle(next http.Handler) http.Handler {
+	var mu sync.Mutex
+	clients := map[string]*rate.Limiter{}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		host, _, _ := net.SplitHostPort(r.RemoteAddr)
+		mu.Lock()
+		limiter := clients[host]
+		if limiter == nil {
+			limiter = rate.NewLimiter(plentifulRate, plentifulBurst)
+			clients[host] = limiter
+		}
+		mu.Unlock()
+		if !limiter.Allow() {
+			w.WriteHeader(http.StatusTooManyRequests)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
+func BenchmarkHTTPThrottle(b *testing.B) {
+	for _, clients := range []int{1, 10_000} {
+		name := fmt.Sprintf("clients=%d/impl=", clients)
+		b.Run(name+"sluice", func(b *testing.B) { workload.Middleware(b, 1, clients, sluiceThrottle) })
+		b.Run(name+"xtime", func(b *testing.B) { workload.Middleware(b, 1, clients, xtimeThrottle) })
+	}
+}
+
+// cannedTrip answers without a network, to leave only the cost of what wraps it.
+type cannedTrip struct {
+	resp http.Response
+	body io.ReadCloser
+}
+
+func (c *cannedTrip) RoundTrip(*http.Request) (*http.Response, error) {
+	c.resp.StatusCode, c.resp.ContentLength, c.resp.Body = http.StatusOK, -1, c.body
+	return &c.resp, nil
+}
+
+func BenchmarkHTTPTransport(b *testing.B) {
+	b.Run("impl=sluice", func(b *testing.B) {
+		transport := httplimit.Transport(&cannedTrip{body: io.NopCloser(strings.NewReader(""))},
+			httplimit.WithGate(sheddingGate()), httplimit.WithPacer(tokenbucket.New(plentifulRate, plentifulBurst)))
+		req := httptest.NewRequestWithContext(b.Context(), http.MethodGet, "/", nil)
+		b.ReportAllocs()
+		for b.Loop() {
+			resp, err := transport.RoundTrip(req)
+			if err != nil {
+				b.Fatal(err)
+			}
+			resp.Body.Close()
+		}
+	})
+}
+
+// Each case is one run of a few seconds. Ours fail if they miss their promise,
+// so they need a machine that is not otherwise busy.
+func BenchmarkHTTPOverload(b *testing.B) {
+	for _, load := range []float64{0.5, 1, 2, 10} {
+		run := func(impl string, wrap func(http.Handler) http.Handler) {
+			b.Run(fmt.Sprintf("load=%gx/impl=%s", load, impl), func(b *testing.B) {
+				for b.Loop() {
+					out := workload.HTTPOverload(b, load, wrap)
+					missed := load < 1 && out.Refused+out.Failed > 0 ||
+						load > 1 && (out.Goodput < 0.9 || out.EndMemory > 1.25*out.MidMemory+1)
+					if impl == "sluice" && missed {
+						b.Errorf("want no refusals below capacity, and above it 90%% of capacity with flat memory; got %+v", out)
+					}
+				}
+			})
+		}
+		run("none", noLimit)
+		run("sluice", sluiceLimit)
+		run("xsync", xsyncLimit)
+	}
+}
