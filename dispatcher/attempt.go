@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/lazyctx"
 )
 
 // errNoReturn is what a gate is told of an attempt that did not return.
@@ -22,15 +23,6 @@ const (
 	aborted // the run was cancelled, so the error says nothing about the item
 )
 
-// A job is an item in the hands of a worker. Only that worker touches it.
-type job[T, R any] struct {
-	input[T]
-	admitted bool // it no longer counts as waiting for its first pass
-	verdict  verdict
-	result   R
-	err      error
-}
-
 // perform makes attempts at j until one is final, and settles it.
 func (e *engine[T, R]) perform(j *job[T, R]) {
 	for n := 1; e.ctx.Err() == nil; n++ {
@@ -46,8 +38,8 @@ func (e *engine[T, R]) perform(j *job[T, R]) {
 			e.settle(j, v)
 			return
 		}
-		if sleep(e.ctx, e.retry.delay(n, j.err)) && e.counters != nil {
-			e.counters.retried.Add(1)
+		if sleep(e.ctx, e.retry.delay(n, j.err)) {
+			e.counters.retry()
 		}
 	}
 	j.verdict = aborted
@@ -101,9 +93,9 @@ func (e *engine[T, R]) attemptInside(ctx context.Context, j *job[T, R]) verdict 
 }
 
 func (e *engine[T, R]) timedTask(ctx context.Context, item T) (R, error) {
-	ctx, cancel := context.WithTimeout(ctx, e.timeout)
-	defer cancel()
-	return e.task(ctx, item)
+	timed := lazyctx.WithTimeout(ctx, e.timeout)
+	defer timed.Cancel()
+	return e.task(timed, item)
 }
 
 // passOnDelay pauses p if the far side asked for that in err.

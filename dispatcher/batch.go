@@ -92,19 +92,15 @@ type batcher[T any] struct {
 	panicked *PanicError
 }
 
-func (b *batcher[T]) run(parent context.Context, in Stream[T], yield func([]T, error) bool) {
-	ctx, cancel := context.WithCancel(parent)
+func (b *batcher[T]) run(ctx context.Context, in Stream[T], yield func([]T, error) bool) {
+	ctx, cancel := context.WithCancel(ctx)
 	go b.fill(in.All(ctx))
 	func() {
 		defer b.leave(cancel)
 		for {
-			items, err, more := b.next()
+			items, more, err := b.next()
 			if !yieldBatch(yield, items, err) || !more {
 				return
-			}
-			// A cancel reaches ctx late if parent is of a foreign type.
-			if parent.Err() != nil {
-				cancel()
 			}
 		}
 	}()
@@ -119,7 +115,9 @@ func (b *batcher[T]) fill(in iter.Seq2[T, error]) {
 		p := asPanicError(recover())
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		if p == nil && !returned {
+		if p != nil {
+			b.open.take() // so that no batch delays the panic
+		} else if !returned {
 			b.err = errSourceExited
 		}
 		b.ended, b.panicked = true, p
@@ -160,7 +158,7 @@ func (b *batcher[T]) startClockLocked() {
 }
 
 // next waits for a batch, and returns it with the error that follows it.
-func (b *batcher[T]) next() (items []T, err error, more bool) { //nolint:revive,staticcheck // err is an element, not the call's outcome.
+func (b *batcher[T]) next() (items []T, more bool, err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for !b.sealed && !b.ended && (len(b.open.items) == 0 || time.Until(b.due) > 0) {
@@ -168,7 +166,7 @@ func (b *batcher[T]) next() (items []T, err error, more bool) { //nolint:revive,
 	}
 	err, b.err, b.sealed = b.err, nil, false
 	b.changed.Broadcast()
-	return b.open.take(), err, !b.ended
+	return b.open.take(), !b.ended, err
 }
 
 // leave stops the input, and waits until it has been unwound.

@@ -28,12 +28,25 @@ func (c *Counters) Stats() Stats {
 	return s
 }
 
+// The methods below do nothing on a nil Counters.
+
 func (c *Counters) take() {
-	c.taken.Add(1)
-	c.running.Add(1)
+	if c != nil {
+		c.taken.Add(1)
+		c.running.Add(1)
+	}
+}
+
+func (c *Counters) retry() {
+	if c != nil {
+		c.retried.Add(1)
+	}
 }
 
 func (c *Counters) finish(v verdict) {
+	if c == nil {
+		return
+	}
 	c.running.Add(-1)
 	switch v {
 	case succeeded:

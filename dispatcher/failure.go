@@ -67,21 +67,20 @@ func (e *engine[T, R]) inputFailed(err error) (inPlace bool) {
 // stopIntake begins a drain, at the end of which err is reported.
 func (e *engine[T, R]) stopIntake(err error) {
 	e.Lock()
-	e.closed = true
+	e.closeLocked()
 	if !e.failedFast {
 		e.errs = append(e.errs, err)
 	}
 	e.Unlock()
-	if e.cancelIntake != nil {
-		e.cancelIntake()
-	}
+	e.cancelIntake()
 }
 
 // refuse begins a drain over a refusal, unless an earlier refusal has.
 func (e *engine[T, R]) refuse(err error) {
 	e.Lock()
 	first := !e.wasRefused
-	e.wasRefused, e.closed = true, true
+	e.wasRefused = true
+	e.closeLocked()
 	e.Unlock()
 	if first {
 		e.stopIntake(err)
@@ -94,7 +93,8 @@ func (e *engine[T, R]) failFast(err error) {
 	if !e.failedFast {
 		e.errs = append(e.errs, err)
 	}
-	e.failedFast, e.closed = true, true
+	e.failedFast = true
+	e.closeLocked()
 	e.Unlock()
 	e.cancel()
 }
@@ -103,7 +103,7 @@ func (e *engine[T, R]) failFast(err error) {
 func (e *engine[T, R]) abort(p *PanicError) {
 	e.cancel()
 	e.Lock()
-	e.closed = true
+	e.closeLocked()
 	if e.panicked == nil {
 		e.panicked = p
 	}

@@ -32,7 +32,7 @@ type outbox[R any] struct {
 	popped    int // in order, the index of the queue's front
 
 	undelivered  int // elements taken, up to the return of their yield
-	usual, limit int // bounds on undelivered: see hasRoom
+	usual, limit int // bounds on undelivered: see room
 
 	// Unordered only: the input's errors that wait for earlier tasks.
 	held    ring[heldError]
@@ -53,10 +53,13 @@ func newOutbox[R any](limit, window int, unordered bool) *outbox[R] {
 	return &outbox[R]{unordered: unordered, usual: usual, limit: window}
 }
 
-// hasRoom reports whether another element may be taken. Running far ahead helps
+// room returns how many more elements may be taken. Running far ahead helps
 // only when a slow task, not the consumer, is what holds up delivery.
-func (o *outbox[R]) hasRoom(consumerWaits bool) bool {
-	return o.undelivered < o.usual || consumerWaits && o.undelivered < o.limit
+func (o *outbox[R]) room(consumerWaits bool) int {
+	if consumerWaits {
+		return o.limit - o.undelivered
+	}
+	return o.usual - o.undelivered
 }
 
 // expect notes that an item has been taken.

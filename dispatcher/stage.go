@@ -17,7 +17,7 @@ import (
 //
 // Map is at most twice the limit ahead of its consumer, unless the consumer is
 // waiting for a slow task: see [WithWindow] and [WithUnordered]. It ranges over
-// in on another goroutine.
+// in on another goroutine, and reports a Goexit there as its last error.
 //
 // Map panics if limit is below 1.
 func Map[T, R any](in Stream[T], limit int, fn func(context.Context, T) (R, error), opts ...Option) Stream[R] {
@@ -27,7 +27,7 @@ func Map[T, R any](in Stream[T], limit int, fn func(context.Context, T) (R, erro
 	}
 	return func(ctx context.Context) iter.Seq2[R, error] {
 		return func(yield func(R, error) bool) {
-			e := newEngine(ctx, s, newOutbox[R](limit, s.window, s.unordered))
+			e := newEngine(ctx, in, s, newOutbox[R](limit, s.window, s.unordered))
 			more := e.runMap(in, yield)
 			if err := e.conclude(); more {
 				yieldErr(yield, err)
@@ -36,11 +36,31 @@ func Map[T, R any](in Stream[T], limit int, fn func(context.Context, T) (R, erro
 	}
 }
 
+// runMap yields outcomes until they run out or the run is aborted, and joins the
+// run's goroutines. It reports whether the consumer wants more.
 func (e *engine[T, R]) runMap(in Stream[T], yield func(R, error) bool) (more bool) {
-	e.goroutines.Go(func() { e.feed(in) })
+	if e.feeding {
+		e.goroutines.Go(func() { e.feed(in) })
+	}
 	defer e.goroutines.Wait()
 	defer e.abort(nil)
-	return e.deliver(yield)
+	e.Lock()
+	for {
+		for !e.canDeliverLocked() {
+			e.consumer.sleep(e)
+		}
+		if e.out.undelivered == 0 || e.ctx.Err() != nil {
+			e.Unlock()
+			return true
+		}
+		out := e.out.pop()
+		e.Unlock()
+		if out.state == present && !yield(out.result, out.err) {
+			return false
+		}
+		e.Lock()
+		e.out.undelivered--
+	}
 }
 
 // ForEach calls fn on each item of in, at most limit at once, and returns when
@@ -59,7 +79,7 @@ func ForEach[T any](ctx context.Context, in Stream[T], limit int, fn func(contex
 	if s.unordered || s.window != 0 {
 		misuse("WithUnordered and WithWindow do not apply to ForEach")
 	}
-	e := newEngine(ctx, s, nil)
+	e := newEngine(ctx, in, s, nil)
 	e.runForEach(in)
 	return e.conclude()
 }
@@ -67,7 +87,12 @@ func ForEach[T any](ctx context.Context, in Stream[T], limit int, fn func(contex
 func (e *engine[T, R]) runForEach(in Stream[T]) {
 	defer e.goroutines.Wait()
 	defer e.cancel() // first, should the source call Goexit
-	e.feed(in)
+	if e.feeding {
+		e.feed(in)
+	} else {
+		e.Lock()
+		e.Unlock() //nolint:staticcheck,gocritic // Unlock starts the first worker.
+	}
 	e.goroutines.Wait()
 }
 

@@ -10,7 +10,8 @@ import (
 // ranged over, and starts afresh each time.
 //
 // Any function of this shape is a source. One that can block should watch the
-// context, which ends when its items are no longer wanted.
+// context, which ends when its items are no longer wanted. To read a stream, in
+// a stage of your own too, use [Stream.All] rather than call it.
 type Stream[T any] func(context.Context) iter.Seq2[T, error]
 
 // All returns the stream's elements, for a range loop. Each is an item or an
@@ -20,32 +21,37 @@ type Stream[T any] func(context.Context) iter.Seq2[T, error]
 // context's error, even if the source ended without a word.
 func (s Stream[T]) All(ctx context.Context) iter.Seq2[T, error] {
 	return func(yield func(T, error) bool) {
-		inBody := false
-		defer func() {
-			if inBody {
-				return
-			}
-			if p := asPanicError(recover()); p != nil {
-				panic(p)
-			}
-		}()
-		if ctx.Err() == nil {
-			for item, err := range s(ctx) {
-				last := err != nil && reportsEnd(ctx, err)
-				inBody = true
-				more := yield(item, err)
-				inBody = false
-				if !more || last {
-					return
-				}
-				if ctx.Err() != nil {
-					break
-				}
-			}
+		if ctx.Err() != nil || s.forward(ctx, yield) {
+			yieldErr(yield, ctx.Err())
 		}
-		inBody = true
-		yieldErr(yield, ctx.Err())
 	}
+}
+
+// forward yields the elements of s until they run out or ctx ends. It reports
+// whether the consumer has yet to be told of the latter.
+func (s Stream[T]) forward(ctx context.Context, yield func(T, error) bool) (untold bool) {
+	inner, cancel := context.WithCancel(ctx)
+	inBody := false
+	defer func() {
+		cancel()
+		if inBody {
+			return
+		}
+		if p := asPanicError(recover()); p != nil {
+			panic(p)
+		}
+	}()
+	for item, err := range s(inner) {
+		told := err != nil && reportsEnd(ctx, err)
+		inBody = true
+		more := yield(item, err)
+		inBody = false
+		if !more || told || ctx.Err() != nil {
+			cancel() // the source's deferred calls may wait for this
+			return more && !told
+		}
+	}
+	return true
 }
 
 // reportsEnd reports whether err tells the consumer that ctx has ended. An
@@ -74,20 +80,6 @@ func Collect[T any](ctx context.Context, in Stream[T]) ([]T, error) {
 	return items, nil
 }
 
-// FromSlice returns a stream of items. It does not copy the slice.
-func FromSlice[T any](items []T) Stream[T] {
-	return func(ctx context.Context) iter.Seq2[T, error] {
-		return func(yield func(T, error) bool) {
-			for i := 0; i < len(items) && ctx.Err() == nil; i++ {
-				if !yield(items[i], nil) {
-					return
-				}
-			}
-			yieldErr(yield, ctx.Err())
-		}
-	}
-}
-
 // FromSeq returns a stream of the values of seq. A sequence cannot see the
 // context, so one that blocks holds up the end of the pipeline until it yields.
 // Write a [Stream] instead if that matters.
@@ -99,7 +91,21 @@ func FromSeq[T any](seq iter.Seq[T]) Stream[T] {
 
 // FromSeq2 is like [FromSeq], for a sequence of items and errors.
 func FromSeq2[T any](seq iter.Seq2[T, error]) Stream[T] {
-	return Stream[T](func(context.Context) iter.Seq2[T, error] { return seq }).All
+	return func(ctx context.Context) iter.Seq2[T, error] {
+		return func(yield func(T, error) bool) {
+			if ctx.Err() == nil {
+				for item, err := range seq {
+					if !yield(item, err) {
+						return
+					}
+					if ctx.Err() != nil {
+						break
+					}
+				}
+			}
+			yieldErr(yield, ctx.Err())
+		}
+	}
 }
 
 // FromChan returns a stream of the values received from ch, until ch is closed

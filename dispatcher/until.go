@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"sync"
 )
 
 // Until returns a stream that follows source until stop is closed, and then
@@ -18,38 +19,35 @@ import (
 func Until[T any](source Stream[T], stop <-chan struct{}) Stream[T] {
 	until := func(ctx context.Context) iter.Seq2[T, error] {
 		return func(yield func(T, error) bool) {
-			if isClosed(stop) {
+			ctx, cancel := context.WithCancel(ctx)
+			var watcher sync.WaitGroup
+			defer watcher.Wait()
+			defer cancel()
+			watcher.Go(func() {
+				receive(ctx, stop)
+				cancel()
+			})
+			// The watcher is for a source that blocks, and may be late.
+			stopped := func() bool {
+				if isClosed(stop) {
+					cancel()
+				}
+				return ctx.Err() != nil
+			}
+
+			if stopped() {
 				return
 			}
-			ctx, release := cancelOn(ctx, stop)
-			defer release()
 			for item, err := range source(ctx) {
-				if errors.Is(err, context.Canceled) && isClosed(stop) {
-					return
-				}
-				if !yield(item, err) || isClosed(stop) {
+				echo := err != nil && errors.Is(err, context.Canceled) && stopped()
+				if echo || !yield(item, err) || stopped() {
+					cancel()
 					return
 				}
 			}
 		}
 	}
-	return Stream[T](until).All
-}
-
-// cancelOn returns a context that also ends when stop closes. release ends it,
-// and waits for the goroutine that watches stop.
-func cancelOn(parent context.Context, stop <-chan struct{}) (ctx context.Context, release func()) {
-	ctx, cancel := context.WithCancel(parent)
-	watched := make(chan struct{})
-	go func() {
-		defer close(watched)
-		receive(ctx, stop)
-		cancel()
-	}()
-	return ctx, func() {
-		cancel()
-		<-watched
-	}
+	return Stream[T](until).All // which reports a cancel by the caller
 }
 
 func isClosed(ch <-chan struct{}) bool {
