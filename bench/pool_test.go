@@ -1,0 +1,100 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/sluice/sluice/bench/internal/workload"
+	"github.com/sluice/sluice/pool"
+)
+
+func openPool(b *testing.B, c workload.PoolCase) *pool.Pool[*int] {
+	cfg := pool.Config{MaxSize: c.Size, CheckAfter: time.Second}
+	if c.CheckEvery {
+		cfg.CheckAfter = 0
+	}
+	p, err := pool.New(pool.Hooks[*int]{
+		New:   func(context.Context) (*int, error) { return new(int), nil },
+		Check: func(context.Context, *int) error { return nil },
+	}, cfg)
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(func() { _ = p.Close(context.Background()) })
+	return p
+}
+
+func poolAcquire(b *testing.B, c workload.PoolCase) workload.Loan {
+	p := openPool(b, c)
+	return func(ctx context.Context, hold func()) error {
+		l, err := p.Acquire(ctx)
+		if err != nil {
+			return err
+		}
+		if hold != nil {
+			hold()
+		}
+		l.Release()
+		return nil
+	}
+}
+
+func BenchmarkPoolLoan(b *testing.B) { workload.Pool(b, "sluice", workload.PoolLoans, poolAcquire) }
+
+func BenchmarkPoolQueue(b *testing.B) { workload.Pool(b, "sluice", workload.PoolQueues, poolAcquire) }
+
+func BenchmarkPoolDo(b *testing.B) {
+	workload.Pool(b, "sluice", workload.PoolLoans[:1], func(b *testing.B, c workload.PoolCase) workload.Loan {
+		p := openPool(b, c)
+		return func(ctx context.Context, hold func()) error {
+			return p.Do(ctx, func(context.Context, *int) error {
+				if hold != nil {
+					hold()
+				}
+				return nil
+			})
+		}
+	})
+}
+
+func BenchmarkPoolTry(b *testing.B) {
+	workload.Pool(b, "sluice", workload.PoolLoans[:1], func(b *testing.B, c workload.PoolCase) workload.Loan {
+		p := openPool(b, c)
+		return func(ctx context.Context, hold func()) error {
+			if hold != nil { // the pool is being filled
+				return p.Do(ctx, func(context.Context, *int) error { hold(); return nil })
+			}
+			l, ok := p.TryAcquire(ctx)
+			if !ok {
+				return errors.New("no idle resource")
+			}
+			l.Release()
+			return nil
+		}
+	})
+}
+
+func BenchmarkPoolStats(b *testing.B) {
+	b.Run("impl=sluice", func(b *testing.B) {
+		p := openPool(b, workload.PoolLoans[0])
+		for b.Loop() {
+			p.Stats()
+		}
+	})
+}
+
+// BenchmarkPoolFloor times what no loan can do without: a clock read, and one
+// swap each to take the resource, to end the lease and to put the resource back.
+func BenchmarkPoolFloor(b *testing.B) {
+	var word, serial atomic.Uint64
+	epoch := time.Now()
+	for b.Loop() {
+		_ = time.Since(epoch)
+		word.CompareAndSwap(0, 1)
+		serial.Add(1)
+		word.CompareAndSwap(1, 0)
+	}
+}
