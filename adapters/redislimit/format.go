@@ -1,0 +1,84 @@
+package redislimit
+
+import (
+	_ "embed" // the scripts
+	"encoding/binary"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// The names made here and the values that the scripts write are a stored format,
+// which every later release must read. docs/many-processes.md describes it.
+
+const formatVersion = 1
+
+var (
+	//go:embed bucket.lua
+	bucketSource string
+	//go:embed semaphore.lua
+	semaphoreSource string
+
+	bucketScript    = newScript(bucketSource)
+	semaphoreScript = newScript(semaphoreSource)
+
+	// The probe changes nothing, but counts as a write, so that a server which
+	// is read-only or out of memory does not pass for a working one.
+	probeScript = newScript(`return redis.call('SETRANGE', KEYS[1], '0', '')`)
+)
+
+// Bounds that keep the scripts' sums below 2^53, where doubles are exact.
+const (
+	maxCount int64 = 1e15
+	maxPause       = 50 * 365 * 24 * time.Hour
+)
+
+func bucketKey(key string) string    { return "sluice:bucket:" + key }
+func semaphoreKey(key string) string { return "sluice:semaphore:" + key }
+
+// keyedPrefix includes the length, or ("a:b", "c") and ("a", "b:c") would meet.
+func keyedPrefix(prefix string) string {
+	return "sluice:keyed:" + strconv.Itoa(len(prefix)) + ":" + prefix + ":"
+}
+
+// pack appends whole numbers as little-endian doubles, which a script reads
+// several times faster than text.
+func pack(b []byte, numbers ...int64) []byte {
+	for _, n := range numbers {
+		b = binary.LittleEndian.AppendUint64(b, math.Float64bits(float64(n)))
+	}
+	return b
+}
+
+// micros returns d in whole microseconds, rounded up.
+func micros(d time.Duration) int64 { return int64((d + time.Microsecond - 1) / time.Microsecond) }
+
+// unpack reads a script's reply, an array of integers, into fields. A script
+// that cannot read the key's value replies with the start of it instead.
+func unpack(reply any, key any, kind string, fields ...*int64) error {
+	if start, ok := reply.(string); ok {
+		return errValue(key, kind, start)
+	}
+	values, _ := reply.([]any)
+	ok := len(values) == len(fields)
+	for i := 0; ok && i < len(fields); i++ {
+		*fields[i], ok = values[i].(int64)
+	}
+	if !ok {
+		return fmt.Errorf("redislimit: the Client returned %T %v, not an []any of %d int64", reply, reply, len(fields))
+	}
+	return nil
+}
+
+// errValue does not quote the value, which may be someone's secret.
+func errValue(key any, kind, start string) error {
+	rest, ours := strings.CutPrefix(start, "sluice:"+kind+":")
+	digits, _, _ := strings.Cut(rest, ":")
+	if version, err := strconv.Atoi(digits); ours && err == nil && version > formatVersion {
+		return fmt.Errorf("redislimit: key %q holds a %s in format %d, and this release knows only format %d: upgrade sluice",
+			key, kind, version, formatVersion)
+	}
+	return fmt.Errorf("redislimit: key %q holds something other than a %s: delete it or use another key", key, kind)
+}

@@ -1,0 +1,69 @@
+package redislimit
+
+import (
+	"context"
+	"sync"
+
+	"golang.org/x/time/rate"
+
+	"github.com/sluice/sluice/tokenbucket"
+)
+
+// A Keyed is a shared bucket for each of any number of keys, such as users or
+// addresses. The server forgets a key a second after its bucket is full again,
+// and the process keeps nothing between calls. It is safe for concurrent use.
+type Keyed struct {
+	link   *link
+	plan   plan
+	prefix string
+
+	mu    sync.Mutex
+	lines map[string]*keyedLine // of the keys with calls under way
+}
+
+type keyedLine struct {
+	line
+	callers int // guarded by Keyed.mu
+}
+
+// NewKeyed returns the family of buckets named prefix. Each has the rate and burst
+// given, within the bounds of [NewBucket]. It does not contact the server.
+func NewKeyed(c Client, prefix string, r rate.Limit, burst int, opts ...Option) (*Keyed, error) {
+	cfg, err := newConfig("Keyed", c, "prefix", prefix, opts)
+	if err != nil {
+		return nil, err
+	}
+	p, err := newPlan(r, burst)
+	if err != nil {
+		return nil, err
+	}
+	return &Keyed{link: newLink(c, cfg), plan: p, prefix: keyedPrefix(prefix), lines: map[string]*keyedLine{}}, nil
+}
+
+// TryTake is [Bucket.TryTake] on the bucket of key, which may be any bytes. The
+// server stores the key whole, so bound the length of one that comes from outside.
+func (k *Keyed) TryTake(ctx context.Context, key string, n int) (tokenbucket.Decision, error) {
+	l := k.join(key)
+	defer k.leave(key, l)
+	return l.ask(ctx, request{n: int64(n)})
+}
+
+func (k *Keyed) join(key string) *keyedLine {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	l := k.lines[key]
+	if l == nil {
+		l = &keyedLine{line: line{link: k.link, plan: k.plan, key: k.prefix + key}}
+		k.lines[key] = l
+	}
+	l.callers++
+	return l
+}
+
+func (k *Keyed) leave(key string, l *keyedLine) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if l.callers--; l.callers == 0 {
+		delete(k.lines, key)
+	}
+}

@@ -1,0 +1,223 @@
+package redislimit
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/waitq"
+)
+
+// A Semaphore admits work while the total weight held, by all the processes that
+// share its key, stays within a limit. It is safe for concurrent use.
+//
+// What a process holds is on a lease, which renews itself for as long as the work
+// lasts. If the process dies, its weight is free again within one lease. If it
+// cannot renew, it cancels its work with [ErrLeaseLost] nine tenths of a lease
+// after it sent the last renewal that succeeded, and so before the server gives
+// the weight to another. A process that was frozen can do so only once it thaws.
+//
+// Processes take turns, and each turn serves the callers who were waiting when
+// the process queued for it, in the order they came. So no process starves, nor
+// does a heavy caller. A waiting process polls for all its callers at once, every
+// 2ms to 100ms as the queue moves faster or slower. Weight lies idle for part of
+// that when it passes between processes, which matters for very short work.
+type Semaphore struct {
+	*link
+	key   any
+	limit int64
+	id    string // names this Semaphore's record on the server
+
+	// q's lock guards the fields below it. Drop it with unlock.
+	q       waitq.Queue[*permit]
+	permits map[*permit]struct{}
+	held    int64     // the weight of permits
+	revoked []*permit // to be cancelled by unlock
+	why     string    // they were revoked
+
+	serial    int64 // of the latest trip
+	busy      bool  // a trip is under way
+	stale     bool  // the server has yet to be sent some change
+	blocked   bool  // the server has refused a waiter who was then at the front
+	releasing *receipt
+
+	recorded int64         // the weight in the server's last reply
+	renewed  time.Duration // when that trip was sent
+	nextTrip time.Duration // when to send one though nothing has changed
+	rivals   int64         // the processes ahead in the queue
+	moved    time.Duration // when the queue last moved
+	timer    *time.Timer
+}
+
+var _ sluice.Gate = (*Semaphore)(nil)
+
+// A permit is the weight that one caller wants or holds.
+type permit struct {
+	n      int64
+	cancel context.CancelCauseFunc
+	lost   bool // guarded by the Semaphore's lock
+}
+
+// NewSemaphore returns the semaphore named key, with a limit from 1 to 1e15. It
+// does not contact the server. Each Semaphore counts as a process of its own, and
+// the server's work on a call grows with their number.
+func NewSemaphore(c Client, key string, limit int64, opts ...Option) (*Semaphore, error) {
+	cfg, err := newConfig("Semaphore", c, "key", key, opts)
+	if err != nil {
+		return nil, err
+	}
+	if limit < 1 || limit > maxCount {
+		return nil, fmt.Errorf("redislimit: the limit must be from 1 to %d, not %d", maxCount, limit)
+	}
+	return &Semaphore{
+		link:    newLink(c, cfg),
+		key:     semaphoreKey(key),
+		limit:   limit,
+		id:      rand.Text()[:16],
+		permits: map[*permit]struct{}{},
+	}, nil
+}
+
+// Enter waits until a weight of n fits, and takes it. A weight of 0 passes at
+// once, and a negative one panics.
+//
+// Run the work under inner, which ends with ctx, with the lease, or at leave. The
+// weight is held until leave is called, even after ctx ends. leave waits for the
+// server to hear of it, for one timeout at most and not at all in an outage. A
+// second call of leave has no effect.
+//
+// The error is ctx.Err() if ctx ends first. Otherwise it matches
+// [sluice.ErrTooLarge] if n is above the limit, [sluice.ErrOverloaded] beyond
+// [WithMaxWaiters], or [sluice.ErrUnavailable] in an outage.
+func (s *Semaphore) Enter(ctx context.Context, n int64) (inner context.Context, leave func(error), err error) {
+	inner, p, err := s.acquire(ctx, n)
+	if err != nil {
+		return nil, nil, err
+	}
+	return inner, func(error) { s.release(p) }, nil
+}
+
+// Do runs fn as the work of [Semaphore.Enter], and leaves even if fn panics. It
+// returns Enter's error or fn's. If the lease was lost before fn returned, the
+// error matches [ErrLeaseLost] even if fn succeeded, and also any error of fn's
+// other than the cancellation.
+func (s *Semaphore) Do(ctx context.Context, n int64, fn func(context.Context) error) (err error) {
+	inner, p, err := s.acquire(ctx, n)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		switch lost := s.release(p); {
+		case !lost || errors.Is(err, ErrLeaseLost):
+		case err == nil || errors.Is(err, context.Canceled):
+			err = ErrLeaseLost
+		default:
+			err = fmt.Errorf("%w: %w", ErrLeaseLost, err)
+		}
+	}()
+	return fn(inner)
+}
+
+func (s *Semaphore) acquire(ctx context.Context, n int64) (context.Context, *permit, error) {
+	mustNotBeNegative("weight", n)
+	if err := ctx.Err(); err != nil {
+		return nil, nil, err
+	}
+	if n > s.limit {
+		return nil, nil, errTooLarge(n, "limit", s.limit)
+	}
+	// Made before the grant, so that there is no permit that cannot be revoked.
+	inner, cancel := context.WithCancelCause(ctx)
+	p := &permit{n: n, cancel: cancel}
+	if n > 0 {
+		if err := s.wait(ctx, p); err != nil {
+			cancel(err)
+			return nil, nil, err
+		}
+	}
+	return inner, p, nil
+}
+
+func (s *Semaphore) wait(ctx context.Context, p *permit) error {
+	if err := s.check(); err != nil {
+		return err
+	}
+	done := ctx.Done()
+	s.q.Lock()
+	now := s.now()
+	if waiting := s.q.Len(); s.blocked && s.queueFull(waiting) {
+		s.q.Unlock()
+		return errQueueFull(waiting)
+	}
+	w := s.q.Push(done, p, now)
+	if !s.blocked {
+		s.stale = true
+		s.stepLocked(now)
+	}
+	s.unlock()
+	_, _, err := s.q.Wait(ctx, w, s.giveUpLocked)
+	return err
+}
+
+func (s *Semaphore) giveUpLocked(w *waitq.Waiter[*permit]) {
+	now, first := s.now(), w == s.q.Front()
+	s.q.Fail(w, now, context.Canceled)
+	if first { // the next may fit, here or in another process
+		s.blocked = s.blocked && s.q.Front() != nil
+		s.stale = true
+		// The queue drops the lock itself, and would not cancel revoked permits.
+		s.setTimerLocked(0)
+	}
+}
+
+// release gives p back, and reports whether it had been revoked.
+func (s *Semaphore) release(p *permit) (lost bool) {
+	s.q.Lock()
+	now := s.now()
+	s.expireLocked(now) // the timer may be late
+	var r *receipt
+	if _, ok := s.permits[p]; ok {
+		delete(s.permits, p)
+		s.held -= p.n
+		s.stale = true
+		if s.check() == nil {
+			r = pending(&s.releasing)
+		}
+		s.stepLocked(now)
+	}
+	lost = p.lost
+	s.unlock()
+	if lost {
+		p.cancel(ErrLeaseLost) // whoever revoked it may not have got that far
+	} else {
+		p.cancel(nil)
+	}
+
+	if r != nil {
+		// The receipt may be for the trip after the one under way.
+		timeout := time.NewTimer(s.timeout)
+		defer timeout.Stop()
+		select {
+		case <-r.done:
+		case <-timeout.C:
+		}
+	}
+	return lost
+}
+
+// unlock drops the lock, and then cancels the work whose permits were revoked
+// under it, since cancelling may run the user's code.
+func (s *Semaphore) unlock() {
+	revoked, why := s.revoked, s.why
+	s.revoked = nil
+	s.q.Unlock()
+	for _, p := range revoked {
+		p.cancel(ErrLeaseLost)
+	}
+	if len(revoked) > 0 {
+		s.log().Warn("redislimit: lease lost", "key", s.key, "holders", len(revoked), "cause", why)
+	}
+}
