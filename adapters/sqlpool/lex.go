@@ -1,0 +1,194 @@
+package sqlpool
+
+import "strings"
+
+type tokenKind uint8
+
+const (
+	tokenEnd    tokenKind = iota // of a statement: a semicolon, or the end of the text
+	tokenWord                    // a keyword, a name or a number
+	tokenQuoted                  // a name in quotes, given without them
+	tokenString
+	tokenSymbol
+)
+
+type token struct {
+	kind tokenKind
+	text string
+}
+
+// is reports whether t is one of the given keywords or symbols.
+func (t token) is(texts ...string) bool {
+	return (t.kind == tokenWord || t.kind == tokenSymbol) && t.spells(texts...)
+}
+
+// spells is like is, but also matches a name in quotes.
+func (t token) spells(texts ...string) bool {
+	for _, text := range texts {
+		if len(text) == len(t.text) && strings.EqualFold(text, t.text) {
+			return true
+		}
+	}
+	return false
+}
+
+// A lexer splits SQL where the server would, so that nothing is taken for a
+// string or a comment that the server takes for code. Where it cannot tell, it
+// sets unsure and skips to the end.
+type lexer struct {
+	dialect
+	rest    string
+	unsure  bool
+	escaped bool // the last token opened or was part of PostgreSQL's E'...'
+}
+
+func (l *lexer) giveUp() token {
+	l.rest, l.unsure = "", true
+	return token{}
+}
+
+func (l *lexer) take(kind tokenKind, n int) token {
+	t := token{kind, l.rest[:n]}
+	l.rest = l.rest[n:]
+	return t
+}
+
+func (l *lexer) next() token {
+	l.skipBlanks()
+	if l.rest == "" {
+		return token{}
+	}
+	escaped := l.escaped
+	l.escaped = false
+	switch c := l.rest[0]; {
+	case c == '$' && (l.family == postgres || l.family == standard):
+		return l.dollar()
+	case wordByte[c]:
+		n := 1
+		for n < len(l.rest) && wordByte[l.rest[n]] {
+			n++
+		}
+		t := l.take(tokenWord, n)
+		if n == 1 && l.family == postgres {
+			if t.is("U") && strings.HasPrefix(l.rest, `&"`) {
+				return l.giveUp() // a name spelled in escapes
+			}
+			l.escaped = t.is("E") && strings.HasPrefix(l.rest, "'")
+		}
+		return t
+	case c == ';':
+		return l.take(tokenEnd, 1)
+	case c == '\'':
+		// A doubled quote reads as two strings, and the second is of the same kind.
+		l.escaped = escaped
+		l.quoted('\'', l.singleEscape || escaped)
+		return token{kind: tokenString}
+	case c == '"':
+		return l.quoted('"', l.doubleEscape)
+	case c == '`' && l.family != postgres:
+		return l.quoted('`', false)
+	case c == '[' && l.family == sqlite:
+		return l.quoted(']', false)
+	case c == '@' && strings.HasPrefix(l.rest, "@@"):
+		return l.take(tokenSymbol, 2)
+	case c == 0, c == '#' && l.family == standard:
+		return l.giveUp()
+	}
+	return l.take(tokenSymbol, 1)
+}
+
+var wordByte = func() (is [256]bool) {
+	for c := range is {
+		is[c] = 'a' <= c|0x20 && c|0x20 <= 'z' || '0' <= c && c <= '9' || c == '_' || c == '$' || c >= 0x80
+	}
+	return is
+}()
+
+func (l *lexer) quoted(closer byte, escapes bool) token {
+	body := l.rest[1:]
+	for from := 0; ; {
+		n := strings.IndexByte(body[from:], closer)
+		if n < 0 {
+			return l.giveUp()
+		}
+		text := body[:from+n]
+		backslashes := len(text) - len(strings.TrimRight(text, `\`))
+		switch {
+		case backslashes > 0 && l.family == standard:
+			return l.giveUp()
+		case backslashes%2 == 0 || !escapes:
+			l.rest = body[len(text)+1:]
+			return token{tokenQuoted, text}
+		}
+		from = len(text) + 1
+	}
+}
+
+// dollar reads a string in $tag$ quotes, or else the sign of a parameter.
+func (l *lexer) dollar() token {
+	n := 1
+	for n < len(l.rest) && wordByte[l.rest[n]] && l.rest[n] != '$' {
+		n++
+	}
+	if n == len(l.rest) || l.rest[n] != '$' {
+		return l.take(tokenSymbol, 1)
+	}
+	tag := l.rest[:n+1]
+	_, rest, closed := strings.Cut(l.rest[len(tag):], tag)
+	if !closed || l.family == standard || '0' <= tag[1] && tag[1] <= '9' {
+		return l.giveUp()
+	}
+	l.rest = rest
+	return token{kind: tokenString}
+}
+
+// skipBlanks skips white space and comments.
+func (l *lexer) skipBlanks() {
+	for l.rest != "" {
+		switch s := l.rest; {
+		case s[0] == ' ' || '\t' <= s[0] && s[0] <= '\r':
+			l.rest = s[1:]
+		case s[0] == '#' && l.family == mysql,
+			strings.HasPrefix(s, "--") && (l.family != mysql || len(s) == 2 || s[2] <= ' ' || s[2] == 0x7f):
+			l.skipLine()
+		case strings.HasPrefix(s, "/*"):
+			l.skipBlock()
+		default:
+			return
+		}
+	}
+}
+
+func (l *lexer) skipLine() {
+	ends := "\n"
+	if l.family == postgres || l.family == standard {
+		ends = "\n\r"
+	}
+	n := strings.IndexAny(l.rest, ends)
+	if n < 0 {
+		n = len(l.rest)
+	}
+	l.rest = l.rest[n:]
+}
+
+func (l *lexer) skipBlock() {
+	s := l.rest[2:]
+	if (l.family == mysql || l.family == standard) && (strings.HasPrefix(s, "!") || strings.HasPrefix(s, "M!")) {
+		l.giveUp() // code, on some versions of the server
+		return
+	}
+	for depth := 1; depth > 0; {
+		switch {
+		case s == "", strings.HasPrefix(s, "/*") && l.family == standard:
+			l.giveUp()
+			return
+		case strings.HasPrefix(s, "/*") && l.family == postgres:
+			depth, s = depth+1, s[2:]
+		case strings.HasPrefix(s, "*/"):
+			depth, s = depth-1, s[2:]
+		default:
+			s = s[1:]
+		}
+	}
+	l.rest = s
+}

@@ -1,0 +1,187 @@
+package sqlpool
+
+import (
+	"context"
+	"database/sql/driver"
+	"errors"
+	"strings"
+)
+
+// A stmt is one loan's use of a prepared statement. It lets go of that when it
+// is closed or the loan ends, whichever is first.
+type stmt struct {
+	loan       *loan
+	prepared   *prepared // nil once released
+	prev, next *stmt     // in loan.stmts
+	inputs     int
+	oneOff     bool
+	queried    bool
+}
+
+var (
+	_ driver.StmtExecContext   = (*stmt)(nil)
+	_ driver.StmtQueryContext  = (*stmt)(nil)
+	_ driver.NamedValueChecker = (*stmt)(nil)
+)
+
+// maxOneOffLen keeps bulk inserts out of the cache. They are seldom repeated, and
+// take much of the server's memory.
+const maxOneOffLen = 4 << 10
+
+func (l *loan) Prepare(query string) (driver.Stmt, error) {
+	return l.PrepareContext(context.Background(), query)
+}
+
+func (l *loan) PrepareContext(ctx context.Context, query string) (driver.Stmt, error) {
+	oneOff := l.skipped
+	if err := l.enter(ctx); err != nil {
+		return nil, err
+	}
+	p, err := l.prepare(ctx, query, oneOff)
+	l.leave(ctx, err)
+	if err != nil {
+		return nil, err
+	}
+	s := &stmt{loan: l, prepared: p, next: l.stmts, inputs: p.NumInput(), oneOff: oneOff}
+	if s.next != nil {
+		s.next.prev = s
+	}
+	l.stmts = s
+	return s, nil
+}
+
+func (l *loan) prepare(ctx context.Context, query string, oneOff bool) (*prepared, error) {
+	s := l.session
+	if n := l.lender.migrations.Load(); n != s.migrations {
+		s.migrations = n
+		l.retireIf(s.dropStatements())
+	}
+	cache := &s.named
+	if oneOff {
+		cache = &s.oneOffs
+	}
+	// After USE and the like, the same text may mean something else.
+	if l.effects&changesSession == 0 {
+		if p := cache.take(query); p != nil {
+			return p, nil
+		}
+	}
+
+	e := l.judge(query)
+	l.effects |= e & changesSession // SQLite applies a PRAGMA as it is prepared
+	inner, err := s.conn.PrepareContext(ctx, query)
+	if err != nil && strings.Contains(err.Error(), "max_prepared_stmt_count") {
+		// The server's table is full, so the caches are a luxury.
+		l.retireIf(s.dropStatements())
+		s.oneOffs.limit = 0
+		inner, err = s.conn.PrepareContext(ctx, query)
+	}
+	if err != nil {
+		return nil, err
+	}
+	p := &prepared{Stmt: inner, query: query, effect: e}
+	if l.effects&changesSession == 0 && (!oneOff || len(query) <= maxOneOffLen) {
+		l.retireIf(cache.add(p))
+	}
+	return p, nil
+}
+
+func (s *stmt) NumInput() int { return s.inputs }
+
+func (s *stmt) Close() error {
+	// A Stmt can be closed before its Rows, which some drivers read through the
+	// statement. So one that is to be used again waits for the end of the loan.
+	if s.prepared == nil || s.queried && !s.oneOff && s.prepared.cache != nil {
+		return nil
+	}
+	err := s.release()
+	s.loan.retireIf(err)
+	return err
+}
+
+func (s *stmt) release() error {
+	if s.next != nil {
+		s.next.prev = s.prev
+	}
+	if s.prev != nil {
+		s.prev.next = s.next
+	} else {
+		s.loan.stmts = s.next
+	}
+	p := s.prepared
+	s.prepared, s.prev, s.next = nil, nil, nil
+	return p.release()
+}
+
+func (s *stmt) enter(ctx context.Context) error {
+	if s.prepared == nil {
+		return errReturned
+	}
+	return s.loan.enter(ctx)
+}
+
+func (s *stmt) leave(ctx context.Context, e effect, err error) {
+	s.loan.leave(ctx, err)
+	s.loan.note(e, err)
+	if err != nil {
+		s.prepared.uncache() // the cause may be a plan that a migration has outdated
+	}
+}
+
+func (s *stmt) ExecContext(ctx context.Context, args []driver.NamedValue) (driver.Result, error) {
+	if err := s.enter(ctx); err != nil {
+		return nil, err
+	}
+	res, err := execStmt(ctx, s.prepared.Stmt, args)
+	s.leave(ctx, s.prepared.effect, err)
+	return res, err
+}
+
+func (s *stmt) QueryContext(ctx context.Context, args []driver.NamedValue) (driver.Rows, error) {
+	if err := s.enter(ctx); err != nil {
+		return nil, err
+	}
+	s.queried = true
+	rows, err := queryStmt(ctx, s.prepared.Stmt, args)
+	s.leave(ctx, s.prepared.effect&^endsTx, err)
+	return rows, err
+}
+
+func (s *stmt) CheckNamedValue(v *driver.NamedValue) error {
+	if s.prepared == nil {
+		return errReturned
+	}
+	if c, ok := s.prepared.Stmt.(driver.NamedValueChecker); ok {
+		return c.CheckNamedValue(v)
+	}
+	return s.loan.CheckNamedValue(v)
+}
+
+// database/sql calls only the forms above.
+func (s *stmt) Exec([]driver.Value) (driver.Result, error) { return nil, errors.ErrUnsupported }
+func (s *stmt) Query([]driver.Value) (driver.Rows, error)  { return nil, errors.ErrUnsupported }
+
+func execStmt(ctx context.Context, s driver.Stmt, args []driver.NamedValue) (driver.Result, error) {
+	if s, ok := s.(driver.StmtExecContext); ok {
+		return s.ExecContext(ctx, args)
+	}
+	return positional(s.Exec, args) //nolint:staticcheck // the only form that this statement has
+}
+
+func queryStmt(ctx context.Context, s driver.Stmt, args []driver.NamedValue) (driver.Rows, error) {
+	if s, ok := s.(driver.StmtQueryContext); ok {
+		return s.QueryContext(ctx, args)
+	}
+	return positional(s.Query, args) //nolint:staticcheck // the only form that this statement has
+}
+
+func positional[R any](call func([]driver.Value) (R, error), args []driver.NamedValue) (none R, _ error) {
+	values := make([]driver.Value, len(args))
+	for i, arg := range args {
+		if arg.Name != "" {
+			return none, errors.New("sqlpool: the driver does not take named arguments")
+		}
+		values[i] = arg.Value
+	}
+	return call(values)
+}
