@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/go-sql-driver/mysql"
+	"go.uber.org/goleak"
 	_ "modernc.org/sqlite"
 
 	"github.com/sluice/sluice/adapters/sqlpool"
@@ -22,7 +23,8 @@ import (
 
 func TestMain(m *testing.M) {
 	_ = mysql.SetLogger(&mysql.NopLogger{}) // fails only for nil
-	rapidtest.Main(m)
+	// GORM's statement cache has a goroutine that cannot be stopped.
+	rapidtest.Main(m, goleak.IgnoreTopFunction("gorm.io/gorm/internal/lru.NewLRU[...].func1"))
 }
 
 // A target is a database with a table t (n INT), and a plain handle from which
