@@ -28,7 +28,7 @@ func (c *Counters) Stats() Stats {
 	return s
 }
 
-// The methods below do nothing on a nil Counters.
+// take, retry, finish and replace do nothing on a nil Counters.
 
 func (c *Counters) take() {
 	if c != nil {
@@ -44,10 +44,21 @@ func (c *Counters) retry() {
 }
 
 func (c *Counters) finish(v verdict) {
-	if c == nil {
-		return
+	if c != nil {
+		c.running.Add(-1)
+		c.count(v)
 	}
-	c.running.Add(-1)
+}
+
+// replace is finish and take in one, for a slot that stays held.
+func (c *Counters) replace(v verdict) {
+	if c != nil {
+		c.taken.Add(1)
+		c.count(v)
+	}
+}
+
+func (c *Counters) count(v verdict) {
 	switch v {
 	case succeeded:
 		c.succeeded.Add(1)

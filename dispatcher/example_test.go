@@ -4,8 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
+	"strconv"
+	"strings"
+	"time"
 
 	"github.com/sluice/sluice/dispatcher"
+	"github.com/sluice/sluice/semaphore"
+	"github.com/sluice/sluice/tokenbucket"
 )
 
 // Fifty tasks run five at a time. Number 23 fails: its error arrives in its
@@ -34,4 +40,161 @@ func Example() {
 	// Output:
 	// after 23 results: dispatcher: item 23: unlucky
 	// 49 results, ending in [2209 2304 2401]
+}
+
+func printAll[T any](s dispatcher.Stream[T]) {
+	for item, err := range s.All(context.Background()) {
+		if err != nil {
+			fmt.Println("error:", err)
+		} else {
+			fmt.Println(item)
+		}
+	}
+}
+
+func parse(_ context.Context, s string) (int, error) { return strconv.Atoi(s) }
+
+// A source is a function of a context. This one fetches a page only when the
+// last has been used up.
+func ExampleStream() {
+	pages := [][]string{{"ada", "bob"}, {"cy", "di"}, {"ed"}}
+	users := dispatcher.Stream[string](func(context.Context) iter.Seq2[string, error] {
+		return func(yield func(string, error) bool) {
+			defer fmt.Println("closing")
+			for n, page := range pages {
+				fmt.Println("fetching page", n)
+				for _, name := range page {
+					if !yield(name, nil) {
+						return
+					}
+				}
+			}
+		}
+	})
+	for name, err := range users.All(context.Background()) {
+		if err != nil || name == "cy" {
+			break
+		}
+		fmt.Println(name)
+	}
+	// Output:
+	// fetching page 0
+	// ada
+	// bob
+	// fetching page 1
+	// closing
+}
+
+func ExampleMap() {
+	printAll(dispatcher.Map(dispatcher.FromSeq(strings.FieldsSeq("1 two 3")), 2, parse))
+	// Output:
+	// 1
+	// error: dispatcher: item 1: strconv.Atoi: parsing "two": invalid syntax
+	// 3
+}
+
+func ExampleForEach() {
+	hosts := dispatcher.FromSlice([]string{"a.example", "b.example", "c.example"})
+	err := dispatcher.ForEach(context.Background(), hosts, 2, func(_ context.Context, host string) error {
+		if host == "b.example" {
+			return errors.New("no answer")
+		}
+		return nil
+	})
+	if failure, ok := errors.AsType[*dispatcher.ItemError](err); ok {
+		fmt.Println(failure.Item, "failed:", failure.Err)
+	}
+	// Output: b.example failed: no answer
+}
+
+func ExampleCollect() {
+	numbers := dispatcher.Map(dispatcher.FromSlice([]string{"1", "2", "3"}), 2, parse)
+	fmt.Println(dispatcher.Collect(context.Background(), numbers))
+	// Output: [1 2 3] <nil>
+}
+
+func ExampleBatch() {
+	printAll(dispatcher.Batch(dispatcher.FromSlice([]int{1, 2, 3, 4, 5}), 2, time.Hour))
+	// Output:
+	// [1 2]
+	// [3 4]
+	// [5]
+}
+
+// The channel is never closed. The stop ends the stream without an error, and
+// the job that was under way is finished.
+func ExampleUntil() {
+	jobs := make(chan string, 2)
+	jobs <- "first"
+	jobs <- "second"
+	stop := make(chan struct{}) // in a program: the Done of signal.NotifyContext
+
+	in := dispatcher.Until(dispatcher.FromChan(jobs), stop)
+	err := dispatcher.ForEach(context.Background(), in, 1, func(ctx context.Context, job string) error {
+		close(stop)
+		fmt.Println("finished the", job, "job; cancelled:", ctx.Err() != nil)
+		return nil
+	})
+	fmt.Println(len(jobs), "left; error:", err)
+	// Output:
+	// finished the first job; cancelled: false
+	// 1 left; error: <nil>
+}
+
+func ExampleWithRetry() {
+	errBusy := errors.New("busy")
+	calls := 0
+	call := func(_ context.Context, name string) (string, error) {
+		if calls++; calls < 3 {
+			return "", errBusy
+		}
+		return "hello, " + name, nil
+	}
+	var progress dispatcher.Counters
+	printAll(dispatcher.Map(dispatcher.FromSlice([]string{"ada"}), 1, call,
+		dispatcher.WithRetry(dispatcher.RetryPolicy{
+			Attempts: 5,
+			Base:     time.Millisecond,
+			If:       func(err error) bool { return errors.Is(err, errBusy) },
+		}),
+		dispatcher.WithCounters(&progress)))
+	fmt.Printf("%+v\n", progress.Stats())
+	// Output:
+	// hello, ada
+	// {Taken:1 Running:0 Succeeded:1 Failed:0 Retried:2}
+}
+
+// Streams that share a gate and a pacer share their limits: here 10 calls at once
+// and 100 a second.
+func ExampleWithGate() {
+	gate, quota := semaphore.NewWeighted(10), tokenbucket.New(100, 10)
+	for _, batch := range [][]string{{"1", "2"}, {"3"}} {
+		printAll(dispatcher.Map(dispatcher.FromSlice(batch), 8, parse, dispatcher.WithGate(gate), dispatcher.WithPacer(quota)))
+	}
+	// Output:
+	// 1
+	// 2
+	// 3
+}
+
+func ExampleWithOnError() {
+	skipMalformed := func(e *dispatcher.ItemError) error {
+		if errors.Is(e, strconv.ErrSyntax) {
+			return nil
+		}
+		return e
+	}
+	printAll(dispatcher.Map(dispatcher.FromSlice([]string{"1", "two", "3"}), 2, parse, dispatcher.WithOnError(skipMalformed)))
+	// Output:
+	// 1
+	// 3
+}
+
+// The failure stops the intake, and the results before it still reach the batch.
+func ExampleWithDrainOnError() {
+	numbers := dispatcher.Map(dispatcher.FromSlice([]string{"1", "2", "three", "4"}), 1, parse, dispatcher.WithDrainOnError())
+	printAll(dispatcher.Batch(numbers, 100, 0))
+	// Output:
+	// [1 2]
+	// error: dispatcher: item 2: strconv.Atoi: parsing "three": invalid syntax
 }

@@ -1,9 +1,144 @@
 package dispatcher_test
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
+	"github.com/sluice/sluice/dispatcher"
 	"github.com/sluice/sluice/internal/rapidtest"
 )
 
 func TestMain(m *testing.M) { rapidtest.Main(m) }
+
+var (
+	errTask  = errors.New("task")
+	errInput = errors.New("input")
+)
+
+func upTo(n int) []int {
+	items := make([]int, n)
+	for i := range items {
+		items[i] = i
+	}
+	return items
+}
+
+func same(_ context.Context, n int) (int, error) { return n, nil }
+
+func nothing(context.Context, int) error { return nil }
+
+// pause sleeps for d, or fails when ctx ends.
+func pause(ctx context.Context, d time.Duration) error {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// hang is a task that ends only with its context.
+func hang(ctx context.Context) error {
+	<-ctx.Done()
+	return ctx.Err()
+}
+
+// source makes a stream of a function.
+func source[T any](f func(ctx context.Context, yield func(T, error) bool)) dispatcher.Stream[T] {
+	return func(ctx context.Context) iter.Seq2[T, error] {
+		return func(yield func(T, error) bool) { f(ctx, yield) }
+	}
+}
+
+// elements yields each int as an item and each error as an error.
+func elements(list ...any) dispatcher.Stream[int] {
+	return source(func(_ context.Context, yield func(int, error) bool) {
+		for _, element := range list {
+			item, _ := element.(int)
+			err, _ := element.(error)
+			if !yield(item, err) {
+				return
+			}
+		}
+	})
+}
+
+// A counter is an endless source that ignores its context.
+type counter struct {
+	taken   atomic.Int64
+	unwound atomic.Bool
+}
+
+func (c *counter) stream() dispatcher.Stream[int] {
+	return source(func(_ context.Context, yield func(int, error) bool) {
+		defer c.unwound.Store(true)
+		for more := true; more; {
+			more = yield(int(c.taken.Add(1)-1), nil)
+		}
+	})
+}
+
+// eachSource runs f in a bubble on the numbers below n, once for each of the two
+// ways in which a stage reads its input.
+func eachSource(t *testing.T, n int, f func(*testing.T, dispatcher.Stream[int])) {
+	t.Helper()
+	for name, in := range map[string]dispatcher.Stream[int]{
+		"slice": dispatcher.FromSlice(upTo(n)),
+		"seq":   dispatcher.FromSeq(slices.Values(upTo(n))),
+	} {
+		t.Run(name, func(t *testing.T) { synctest.Test(t, func(t *testing.T) { f(t, in) }) })
+	}
+}
+
+// describe gives an error in short: "#3:cause" for an ItemError, "a+b" for a join.
+func describe(err error) string {
+	switch err := err.(type) { //nolint:errorlint // The tests are about the exact shape.
+	case *dispatcher.ItemError:
+		return fmt.Sprintf("#%d:%v", err.Index, err.Err)
+	case interface{ Unwrap() []error }:
+		var parts []string
+		for _, part := range err.Unwrap() {
+			parts = append(parts, describe(part))
+		}
+		return strings.Join(parts, "+")
+	default:
+		return fmt.Sprint(err)
+	}
+}
+
+// transcript ranges over s to its end, and lists its elements.
+func transcript[T any](ctx context.Context, s dispatcher.Stream[T]) string {
+	var list []string
+	for item, err := range s.All(ctx) {
+		if err != nil {
+			list = append(list, describe(err))
+		} else {
+			list = append(list, fmt.Sprint(item))
+		}
+	}
+	return strings.Join(list, ", ")
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+// panicOf returns the value with which f panics, or nil.
+func panicOf(f func()) (value any) {
+	defer func() { value = recover() }()
+	f()
+	return nil
+}

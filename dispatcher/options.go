@@ -33,7 +33,8 @@ func WithUnordered() Option {
 // WithWindow bounds the items that [Map] has taken and not yet delivered. The
 // default is 16 times the limit. Map goes beyond twice the limit only while the
 // consumer waits for the oldest item; if that takes so long that the window
-// fills, slots stand idle.
+// fills, slots stand idle. Raise it if task times have a long tail, and the more
+// so at a high limit, where the rare slow task comes more often.
 //
 // Map panics if n is below its limit. The option does not apply to [ForEach],
 // which panics.

@@ -56,7 +56,7 @@ func newOutbox[R any](limit, window int, unordered bool) *outbox[R] {
 // room returns how many more elements may be taken. Running far ahead helps
 // only when a slow task, not the consumer, is what holds up delivery.
 func (o *outbox[R]) room(consumerWaits bool) int {
-	if consumerWaits {
+	if consumerWaits && !o.ready() {
 		return o.limit - o.undelivered
 	}
 	return o.usual - o.undelivered

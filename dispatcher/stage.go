@@ -102,7 +102,7 @@ type stage[T, R any] struct {
 	limit   int
 	task    func(context.Context, T) (R, error)
 	prepare func(context.Context, T) error // WithBefore's function
-	guarded bool                           // there is a gate or a pacer
+	guarded bool                           // there is a gate or a pacer, and slots for more than may wait there
 }
 
 // defaults spares a stage without options an allocation.
@@ -120,7 +120,7 @@ func newStage[T, R any](limit int, task func(context.Context, T) (R, error), opt
 	for _, opt := range opts {
 		opt(s.config)
 	}
-	s.guarded = s.gate != nil || s.pacer != nil
+	s.guarded = (s.gate != nil || s.pacer != nil) && limit > maxUnadmitted
 	if s.before != nil {
 		var ok bool
 		if s.prepare, ok = s.before.(func(context.Context, T) error); !ok {

@@ -83,16 +83,15 @@ func (e *engine[T, R]) fetchLocked(j *job[T, R]) bool {
 	}
 }
 
-// keepSlot is the fast path of a ForEach over a slice. With no outbox, gate or
-// pacer, handing in one job and fetching the next would change nothing that the
-// lock guards, so the worker goes straight on. The last job is left in j.
+// keepSlot is the fast path of a ForEach over a slice. Unless the stage is
+// guarded, handing in one job and fetching the next would change nothing under
+// the lock, so the worker goes straight on. The last job is left in j.
 func (e *engine[T, R]) keepSlot(j *job[T, R]) {
 	if len(e.slice.items) == 0 || e.out != nil || e.guarded {
 		return
 	}
 	for j.verdict != aborted && e.slice.take(&j.input) {
-		e.counters.finish(j.verdict)
-		e.counters.take()
+		e.counters.replace(j.verdict)
 		j.verdict = undecided
 		e.perform(j)
 	}

@@ -1,0 +1,125 @@
+package dispatcher_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice/dispatcher"
+)
+
+func TestBatchesComeWhenTheModelSays(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		size := rapid.IntRange(1, 5).Draw(t, "size")
+		// Arrivals are on whole seconds and time limits are not, so there are no ties.
+		maxWait := rapid.SampledFrom([]time.Duration{0, 500 * time.Millisecond, 3500 * time.Millisecond}).Draw(t, "maxWait")
+		gaps := rapid.SliceOf(rapid.IntRange(0, 4)).Draw(t, "gaps")
+		isError := rapid.SliceOfN(rapid.SampledFrom([]bool{false, false, false, true}), len(gaps), len(gaps)).Draw(t, "isError")
+
+		var want []string
+		var open []int
+		var now, due time.Duration
+		flush := func(at time.Duration) {
+			if len(open) > 0 {
+				want, open = append(want, fmt.Sprint(at, open, nil)), nil
+			}
+		}
+		for i, gap := range gaps {
+			if now += time.Duration(gap) * time.Second; maxWait > 0 && due < now {
+				flush(due)
+			}
+			if isError[i] {
+				flush(now)
+				want = append(want, fmt.Sprint(now, open, errInput))
+				continue
+			}
+			if open = append(open, i); len(open) == 1 {
+				due = now + maxWait
+			}
+			if len(open) == size {
+				flush(now)
+			}
+		}
+		flush(now)
+
+		in := source(func(_ context.Context, yield func(int, error) bool) {
+			for i, gap := range gaps {
+				time.Sleep(time.Duration(gap) * time.Second)
+				if isError[i] {
+					yield(i, errInput)
+				} else {
+					yield(i, nil)
+				}
+			}
+		})
+		rapid.SyncTest(t, func(t *rapid.T) {
+			var got []string
+			start := time.Now()
+			for batch, err := range dispatcher.Batch(in, size, maxWait).All(context.Background()) {
+				got = append(got, fmt.Sprint(time.Since(start), batch, err))
+			}
+			if !slices.Equal(got, want) {
+				t.Fatalf("got %q, want %q", got, want)
+			}
+		})
+	})
+}
+
+func TestBatchReadsAtMostOneBatchAhead(t *testing.T) {
+	for maxWait, ahead := range map[time.Duration]int64{0: 0, time.Second: 5} {
+		synctest.Test(t, func(t *testing.T) {
+			var c counter
+			var delivered int64
+			for batch := range dispatcher.Batch(c.stream(), 5, maxWait).All(t.Context()) {
+				delivered += int64(len(batch))
+				time.Sleep(time.Hour)
+				if equal(t, "ahead", c.taken.Load()-delivered, ahead); delivered == 15 {
+					break
+				}
+			}
+		})
+	}
+}
+
+func TestABatchsTimeRunsWhileTheConsumerIsBusy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ch := make(chan int, 1)
+		ch <- 0
+		start := time.Now()
+		for batch := range dispatcher.Batch(dispatcher.FromChan(ch), 5, time.Second).All(t.Context()) {
+			if batch[0] == 1 {
+				break
+			}
+			ch <- 1
+			time.Sleep(time.Minute)
+		}
+		equal(t, "time", time.Since(start), time.Second+time.Minute)
+	})
+}
+
+func TestABatchIsTheConsumers(t *testing.T) {
+	for _, maxWait := range []time.Duration{0, time.Hour} {
+		var kept [][]int
+		for batch := range dispatcher.Batch(dispatcher.FromSlice(upTo(7)), 3, maxWait).All(t.Context()) {
+			kept = append(kept, append(batch, -1))
+		}
+		equal(t, "batches", fmt.Sprint(kept), "[[0 1 2 -1] [3 4 5 -1] [6 -1]]")
+	}
+}
+
+func TestBatchYieldsWhatItHoldsBeforeACancel(t *testing.T) {
+	for _, maxWait := range []time.Duration{0, time.Hour} {
+		synctest.Test(t, func(t *testing.T) {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			ch := make(chan int, 1)
+			ch <- 7
+			equal(t, "elements", transcript(ctx, dispatcher.Batch(dispatcher.FromChan(ch), 3, maxWait)), "[7], context deadline exceeded")
+		})
+	}
+}

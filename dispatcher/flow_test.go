@@ -1,0 +1,282 @@
+package dispatcher_test
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+	"weak"
+
+	"github.com/sluice/sluice/dispatcher"
+)
+
+func TestNothingHappensUntilAStreamIsRangedOver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		in := dispatcher.Stream[int](nil) // calling it would panic
+		dispatcher.Batch(dispatcher.Map(dispatcher.Until(in, nil), 4, same), 2, time.Second).All(t.Context())
+		synctest.Wait()
+	})
+}
+
+func TestAStreamStartsAfreshEachTime(t *testing.T) {
+	eachSource(t, 3, func(t *testing.T, in dispatcher.Stream[int]) {
+		s := dispatcher.Batch(dispatcher.Map(in, 2, same), 2, time.Second)
+		for range 2 {
+			equal(t, "elements", transcript(t.Context(), s), "[0 1], [2]")
+		}
+	})
+}
+
+func TestEverySlotIsUsedAndNoMore(t *testing.T) {
+	for _, limit := range []int{1, 7, 300, 1500} {
+		eachSource(t, 3*limit, func(t *testing.T, in dispatcher.Stream[int]) {
+			start := time.Now()
+			err := dispatcher.ForEach(t.Context(), in, limit, func(ctx context.Context, _ int) error { return pause(ctx, time.Second) })
+			equal(t, "error", err, nil)
+			equal(t, fmt.Sprint("time at limit ", limit), time.Since(start), 3*time.Second)
+		})
+	}
+}
+
+func TestAHugeLimitCostsNothingByItself(t *testing.T) {
+	eachSource(t, 3, func(t *testing.T, in dispatcher.Stream[int]) {
+		before := runtime.NumGoroutine()
+		s := dispatcher.Map(in, math.MaxInt, func(ctx context.Context, n int) (int, error) {
+			err := pause(ctx, time.Second)
+			if extra := runtime.NumGoroutine() - before; extra > 10 {
+				t.Errorf("%d goroutines for 3 items", extra)
+			}
+			return n, err
+		})
+		equal(t, "elements", transcript(t.Context(), dispatcher.Batch(s, math.MaxInt, time.Hour)), "[0 1 2]")
+	})
+}
+
+func TestAFastSourceDoesNotOutrunTheStartOfWorkers(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	var c counter
+	err := dispatcher.ForEach(t.Context(), c.stream(), math.MaxInt, func(context.Context, int) error { return errTask })
+	if err == nil || c.taken.Load() > 2000 {
+		t.Errorf("took %d items before the first task failed with %v", c.taken.Load(), err)
+	}
+}
+
+func TestWorkersOfABurstAreNotAllKept(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		before := runtime.NumGoroutine()
+		burst := source(func(_ context.Context, yield func(int, error) bool) {
+			for i := range 2000 {
+				yield(i, nil)
+			}
+			time.Sleep(time.Hour)
+			if kept := runtime.NumGoroutine() - before; kept > 1100 {
+				t.Errorf("%d goroutines stand idle", kept)
+			}
+		})
+		err := dispatcher.ForEach(t.Context(), burst, 5000, func(ctx context.Context, _ int) error { return pause(ctx, time.Second) })
+		equal(t, "error", err, nil)
+	})
+}
+
+func TestTheDefaultWindowIsSixteenTimesTheLimit(t *testing.T) {
+	eachSource(t, 1000, func(t *testing.T, in dispatcher.Stream[int]) {
+		var started atomic.Int64
+		for range dispatcher.Map(in, 3, func(_ context.Context, n int) (int, error) {
+			if started.Add(1); n == 0 {
+				time.Sleep(time.Hour)
+				equal(t, "started behind a slow first item", started.Load(), 48)
+			}
+			return n, nil
+		}).All(t.Context()) {
+			break
+		}
+	})
+}
+
+func TestAFinishedResultDoesNotWaitForABlockedSource(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ch := make(chan int, 1)
+		ch <- 0
+		for n := range dispatcher.Map(dispatcher.FromChan(ch), 4, same).All(t.Context()) {
+			if n == 5 {
+				break
+			}
+			ch <- n + 1
+		}
+	})
+}
+
+func TestAStreamThatWrapsFromSliceIsNotBypassed(t *testing.T) {
+	inner := dispatcher.FromSlice(upTo(3))
+	doubled := source(func(ctx context.Context, yield func(int, error) bool) {
+		for n, err := range inner(ctx) {
+			if !yield(2*n, err) {
+				return
+			}
+		}
+	})
+	equal(t, "elements", transcript(t.Context(), dispatcher.Map(doubled, 2, same)), "0, 2, 4")
+}
+
+func TestEachItemOfALongSliceIsDoneOnce(t *testing.T) {
+	seen := make([]int, 50_000)
+	var c dispatcher.Counters
+	err := dispatcher.ForEach(t.Context(), dispatcher.FromSlice(upTo(len(seen))), 8, func(_ context.Context, n int) error {
+		seen[n]++
+		if s := c.Stats(); s.Running > 8 || s.Running+s.Succeeded > s.Taken {
+			return fmt.Errorf("counters read %+v", s)
+		}
+		return nil
+	}, dispatcher.WithCounters(&c))
+	equal(t, "error", err, nil)
+	equal(t, "fewest and most calls", [2]int{slices.Min(seen), slices.Max(seen)}, [2]int{1, 1})
+	equal(t, "counters", c.Stats(), dispatcher.Stats{Taken: 50_000, Succeeded: 50_000})
+}
+
+func TestTasksAndSourcesMayLockTheirThreads(t *testing.T) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	in := source(func(_ context.Context, yield func(int, error) bool) {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		_ = yield(1, nil) && yield(2, nil)
+	})
+	equal(t, "elements", transcript(t.Context(), dispatcher.Map(in, 2, same)), "1, 2")
+}
+
+func TestFinishedItemsAndResultsCanBeCollectedWhileTheStreamWaits(t *testing.T) {
+	type blob [1024]byte
+	for _, opts := range [][]dispatcher.Option{nil, {dispatcher.WithUnordered()}} {
+		synctest.Test(t, func(t *testing.T) {
+			const n = 20
+			made := make([]weak.Pointer[blob], 2*n)
+			track := func(i int) *blob {
+				b := &blob{byte(i)}
+				made[i] = weak.Make(b)
+				return b
+			}
+			in := source(func(_ context.Context, yield func(*blob, error) bool) {
+				for i := range n {
+					yield(track(i), nil)
+				}
+				time.Sleep(time.Hour)
+				synctest.Wait()
+				runtime.GC()
+				for i, p := range made {
+					if p.Value() != nil {
+						t.Errorf("blob %d of %d items and %d results is still reachable", i, n, n)
+					}
+				}
+			})
+			mapped := dispatcher.Map(in, 4, func(ctx context.Context, b *blob) (*blob, error) {
+				return track(n + int(b[0])), pause(ctx, time.Second)
+			}, opts...)
+			err := dispatcher.ForEach(t.Context(), dispatcher.Batch(mapped, 3, time.Minute), 2, func(context.Context, []*blob) error { return nil })
+			equal(t, "error", err, nil)
+		})
+	}
+}
+
+func TestTheHeapStaysFlatBehindASlowConsumer(t *testing.T) {
+	early, late := 500_000, 5_000_000
+	if testing.Short() || raceDetector {
+		early, late = 10_000, 100_000
+	}
+	heap := func() int64 {
+		var m runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&m)
+		return int64(m.HeapAlloc)
+	}
+	synctest.Test(t, func(t *testing.T) {
+		var c counter
+		var before int64
+		for n := range dispatcher.Map(c.stream(), 64, same).All(t.Context()) {
+			if n%1000 == 0 {
+				time.Sleep(time.Second) // the stage runs as far ahead as it will
+			}
+			if n == early {
+				before = heap()
+			}
+			if n == late {
+				if grown := heap() - before; grown > 512<<10 {
+					t.Errorf("the heap grew by %d bytes from item %d to item %d", grown, early, late)
+				}
+				break
+			}
+		}
+	})
+}
+
+func TestAnItemAllocatesNothing(t *testing.T) {
+	items := upTo(10_000)
+	ctx := t.Context()
+	opts := []dispatcher.Option{
+		dispatcher.WithRetry(dispatcher.RetryPolicy{}), dispatcher.WithCounters(new(dispatcher.Counters)),
+		dispatcher.WithBefore(nothing), dispatcher.WithDrainOnError(),
+	}
+	for name, in := range map[string]dispatcher.Stream[int]{
+		"slice": dispatcher.FromSlice(items),
+		"seq":   dispatcher.Until(dispatcher.FromSeq(slices.Values(items)), nil),
+	} {
+		mapped := dispatcher.Map(dispatcher.Map(in, 8, same, opts...), 8, same, dispatcher.WithUnordered())
+		for _, in := range []dispatcher.Stream[int]{in, mapped} {
+			if allocs := testing.AllocsPerRun(2, func() { _ = dispatcher.ForEach(ctx, in, 8, nothing) }); allocs > 150 {
+				t.Errorf("%s: %v allocations for %d items", name, allocs, len(items))
+			}
+		}
+	}
+}
+
+// This also fails if ForEach does not recognize the slice, and starts a feeder.
+func TestAShortSliceTakesFewAllocations(t *testing.T) {
+	type item struct{ name string }
+	ctx, in := t.Context(), dispatcher.FromSlice([]*item{{"only"}})
+	task := func(context.Context, *item) error { return nil }
+	if allocs := testing.AllocsPerRun(100, func() { _ = dispatcher.ForEach(ctx, in, 8, task) }); allocs > 6 {
+		t.Errorf("%v allocations, want at most 6", allocs)
+	}
+}
+
+func TestMistakesPanicWithThePackagesNameAndTheCause(t *testing.T) {
+	in := dispatcher.Stream[int](nil) // a mistake must show before the input is touched
+	forEach := func(limit int, opts ...dispatcher.Option) func() {
+		return func() { _ = dispatcher.ForEach(t.Context(), in, limit, nothing, opts...) }
+	}
+	retry := func(p dispatcher.RetryPolicy) func() { return func() { dispatcher.WithRetry(p) } }
+	for _, c := range []struct {
+		mistake func()
+		want    string
+	}{
+		{func() { dispatcher.Map(in, 0, same) }, "limit 0 is below 1"},
+		{forEach(-1), "limit -1 is below 1"},
+		{func() { dispatcher.Map(in, 4, same, dispatcher.WithWindow(3)) }, "window 3 is below the limit 4"},
+		{func() { dispatcher.WithWindow(0) }, "window 0 is below 1"},
+		{forEach(1, dispatcher.WithUnordered()), "WithUnordered and WithWindow do not apply to ForEach"},
+		{forEach(1, dispatcher.WithWindow(8)), "WithUnordered and WithWindow do not apply to ForEach"},
+		{
+			forEach(1, dispatcher.WithBefore(func(context.Context, string) error { return nil })),
+			"WithBefore was given a func(context.Context, string) error, but the stage needs a func(context.Context, int) error",
+		},
+		{func() { dispatcher.WithTimeout(-time.Second) }, "negative timeout -1s"},
+		{retry(dispatcher.RetryPolicy{Attempts: -1}), "negative field in RetryPolicy{Attempts: -1, Base: 0s, Max: 0s}"},
+		{retry(dispatcher.RetryPolicy{Base: -1}), "negative field in RetryPolicy{Attempts: 0, Base: -1ns, Max: 0s}"},
+		{retry(dispatcher.RetryPolicy{Max: -1}), "negative field in RetryPolicy{Attempts: 0, Base: 0s, Max: -1ns}"},
+		{func() { dispatcher.Batch(in, 0, 0) }, "batch size 0 is below 1"},
+		{func() { dispatcher.Batch(in, 1, -1) }, "negative maxWait -1ns"},
+	} {
+		equal(t, "panic", panicOf(c.mistake), any("dispatcher: "+c.want))
+	}
+}
+
+func TestNilOptionsMeanNone(t *testing.T) {
+	s := dispatcher.Map(elements(1, 2), 1, failOn(2),
+		dispatcher.WithGate(nil), dispatcher.WithPacer(nil), dispatcher.WithBefore[int](nil),
+		dispatcher.WithOnError(nil), dispatcher.WithCounters(nil), dispatcher.WithTimeout(0))
+	equal(t, "elements", transcript(t.Context(), s), "1, #1:task")
+}
