@@ -89,7 +89,7 @@ func BenchmarkForEachBusy(b *testing.B)  { workload.BusyForEach(b, forEachImpls)
 func BenchmarkMap(b *testing.B)          { workload.TrivialMap(b, mapImpls) }
 
 func TestMapKeepsSlotsBusyUnderUnevenTasks(t *testing.T) {
-	if busy := workload.UnevenMap(t, mapImpls)["sluice"]; busy < 0.95 {
+	if busy := workload.UnevenMap(t, mapImpls[:1])["sluice"]; busy < 0.95 {
 		t.Errorf("slots were %.1f%% busy, want at least 95%%", 100*busy)
 	}
 }

@@ -75,7 +75,7 @@ func TestBatchReadsAtMostOneBatchAhead(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			var c counter
 			var delivered int64
-			for batch := range dispatcher.Batch(c.stream(), 5, maxWait).All(t.Context()) {
+			for batch := range itemsOf(t, dispatcher.Batch(c.stream(), 5, maxWait)) {
 				delivered += int64(len(batch))
 				time.Sleep(time.Hour)
 				if equal(t, "ahead", c.taken.Load()-delivered, ahead); delivered == 15 {
@@ -91,7 +91,7 @@ func TestABatchsTimeRunsWhileTheConsumerIsBusy(t *testing.T) {
 		ch := make(chan int, 1)
 		ch <- 0
 		start := time.Now()
-		for batch := range dispatcher.Batch(dispatcher.FromChan(ch), 5, time.Second).All(t.Context()) {
+		for batch := range itemsOf(t, dispatcher.Batch(dispatcher.FromChan(ch), 5, time.Second)) {
 			if batch[0] == 1 {
 				break
 			}
@@ -105,7 +105,7 @@ func TestABatchsTimeRunsWhileTheConsumerIsBusy(t *testing.T) {
 func TestABatchIsTheConsumers(t *testing.T) {
 	for _, maxWait := range []time.Duration{0, time.Hour} {
 		var kept [][]int
-		for batch := range dispatcher.Batch(dispatcher.FromSlice(upTo(7)), 3, maxWait).All(t.Context()) {
+		for batch := range itemsOf(t, dispatcher.Batch(dispatcher.FromSlice(upTo(7)), 3, maxWait)) {
 			kept = append(kept, append(batch, -1))
 		}
 		equal(t, "batches", fmt.Sprint(kept), "[[0 1 2 -1] [3 4 5 -1] [6 -1]]")

@@ -232,7 +232,7 @@ func TestAPanicAfterABreakIsNotLost(t *testing.T) {
 			return n, pause(ctx, time.Second)
 		})
 		if _, ok := panicOf(func() {
-			for range s.All(t.Context()) {
+			for range itemsOf(t, s) {
 				break
 			}
 		}).(*dispatcher.PanicError); !ok {
@@ -246,7 +246,7 @@ func TestAPanicInTheLoopBodyPassesUnchangedAndUnwindsTheSource(t *testing.T) {
 		var c counter
 		s := dispatcher.Batch(dispatcher.Map(dispatcher.Until(c.stream(), nil), 4, same), 2, time.Second)
 		equal(t, "panic", panicOf(func() {
-			for range s.All(t.Context()) {
+			for range itemsOf(t, s) {
 				panic("body")
 			}
 		}), any("body"))

@@ -86,15 +86,15 @@ func TestWorkersOfABurstAreNotAllKept(t *testing.T) {
 func TestTheDefaultWindowIsSixteenTimesTheLimit(t *testing.T) {
 	eachSource(t, 1000, func(t *testing.T, in dispatcher.Stream[int]) {
 		var started atomic.Int64
-		for range dispatcher.Map(in, 3, func(_ context.Context, n int) (int, error) {
+		s := dispatcher.Map(in, 3, func(_ context.Context, n int) (int, error) {
 			if started.Add(1); n == 0 {
 				time.Sleep(time.Hour)
 				equal(t, "started behind a slow first item", started.Load(), 48)
 			}
 			return n, nil
-		}).All(t.Context()) {
-			break
-		}
+		})
+		_, err := dispatcher.Collect(t.Context(), s)
+		equal(t, "error", err, nil)
 	})
 }
 
@@ -102,7 +102,7 @@ func TestAFinishedResultDoesNotWaitForABlockedSource(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ch := make(chan int, 1)
 		ch <- 0
-		for n := range dispatcher.Map(dispatcher.FromChan(ch), 4, same).All(t.Context()) {
+		for n := range itemsOf(t, dispatcher.Map(dispatcher.FromChan(ch), 4, same)) {
 			if n == 5 {
 				break
 			}
@@ -196,7 +196,7 @@ func TestTheHeapStaysFlatBehindASlowConsumer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var c counter
 		var before int64
-		for n := range dispatcher.Map(c.stream(), 64, same).All(t.Context()) {
+		for n := range itemsOf(t, dispatcher.Map(c.stream(), 64, same)) {
 			if n%1000 == 0 {
 				time.Sleep(time.Second) // the stage runs as far ahead as it will
 			}
@@ -235,7 +235,7 @@ func TestAnItemAllocatesNothing(t *testing.T) {
 
 // This also fails if ForEach does not recognize the slice, and starts a feeder.
 func TestAShortSliceTakesFewAllocations(t *testing.T) {
-	type item struct{ name string }
+	type item struct{ Name string }
 	ctx, in := t.Context(), dispatcher.FromSlice([]*item{{"only"}})
 	task := func(context.Context, *item) error { return nil }
 	if allocs := testing.AllocsPerRun(100, func() { _ = dispatcher.ForEach(ctx, in, 8, task) }); allocs > 6 {

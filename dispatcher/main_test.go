@@ -129,6 +129,17 @@ func transcript[T any](ctx context.Context, s dispatcher.Stream[T]) string {
 	return strings.Join(list, ", ")
 }
 
+// itemsOf yields the items of s, and fails the test on an error.
+func itemsOf[T any](t *testing.T, s dispatcher.Stream[T]) iter.Seq[T] {
+	return func(yield func(T) bool) {
+		for item, err := range s.All(t.Context()) {
+			if equal(t, "error", err, nil); !yield(item) {
+				return
+			}
+		}
+	}
+}
+
 func equal[T comparable](t *testing.T, what string, got, want T) {
 	t.Helper()
 	if got != want {

@@ -286,7 +286,7 @@ func (s *stageSpec) model() (inPlace, atEnd []element, stats dispatcher.Stats) {
 
 // leaves takes joined errors apart.
 func leaves(err error) (list []element) {
-	joined, ok := err.(interface{ Unwrap() []error }) //nolint:errorlint // Only the outermost counts.
+	joined, ok := err.(interface{ Unwrap() []error })
 	if !ok {
 		return []element{{err: err}}
 	}

@@ -91,7 +91,7 @@ func (e *engine[T, R]) runForEach(in Stream[T]) {
 		e.feed(in)
 	} else {
 		e.Lock()
-		e.Unlock() //nolint:staticcheck,gocritic // Unlock starts the first worker.
+		e.Unlock() //nolint:staticcheck // Unlock starts the first worker.
 	}
 	e.goroutines.Wait()
 }

@@ -31,7 +31,7 @@ func TestTheSourceIsNotReadOnceTheConsumerHasLeft(t *testing.T) {
 	eachWrapper(t, func(t *testing.T, wrap func(dispatcher.Stream[int]) dispatcher.Stream[int]) {
 		var c counter
 		var taken int64
-		for range wrap(c.stream()).All(t.Context()) {
+		for range itemsOf(t, wrap(c.stream())) {
 			synctest.Wait()
 			taken = c.taken.Load()
 			break
@@ -49,7 +49,7 @@ func TestABreakOrAnErrorReachesASourceThatWaitsForItsContext(t *testing.T) {
 				<-ctx.Done()
 			}))
 		}
-		for range waits(nil).All(t.Context()) {
+		for range itemsOf(t, waits(nil)) {
 			break
 		}
 		equal(t, "a task's error", forEach(t.Context(), waits(nil), 2, failOn(1)), "#0:task")
@@ -159,7 +159,7 @@ func TestUntilAsksForNothingAfterTheStop(t *testing.T) {
 	var c counter
 	stop := make(chan struct{})
 	s := dispatcher.Until(c.stream(), stop)
-	for range s.All(t.Context()) {
+	for range itemsOf(t, s) {
 		close(stop)
 	}
 	equal(t, "a second range", transcript(t.Context(), s), "")

@@ -95,13 +95,12 @@ func BusyForEach(b *testing.B, impls []Impl[ForEach]) {
 	}
 }
 
-//go:noinline
-func compute(steps int) uint64 {
+func compute(steps int) {
 	x := uint64(steps)
 	for range steps {
 		x = x*6364136223846793005 + 1
 	}
-	return x
+	runtime.KeepAlive(x)
 }
 
 // stepTime returns the nanoseconds that one step of compute takes undisturbed.
@@ -136,7 +135,8 @@ func TrivialMap(b *testing.B, impls []Impl[Map]) {
 // UnevenMap reports how busy an ordered map keeps its slots when task times are
 // lognormal with sigma 1. It runs in virtual time, which needs a test.
 func UnevenMap(t *testing.T, impls []Impl[Map]) (busy map[string]float64) {
-	const limit, items = 16, 50_000
+	// A few very slow tasks decide the figure, so it takes many to settle it.
+	const limit, items = 16, 400_000
 	random := rand.New(rand.NewPCG(1, 2))
 	times := make([]int, items)
 	for i := range times {
