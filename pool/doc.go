@@ -23,9 +23,11 @@
 // "defer lease.Release()" does, or take the value out with [Lease.Detach].
 //
 // That is a safety net, and it is only as prompt as the collector. It misses a
-// lease that its own resource points to. It is off in a pool made inside a
-// synctest bubble, which the collector may not reach into. [Config.LeakAfter]
-// reports leases that are held too long, reachable or not, and says who took them.
+// dropped lease for as long as the resource points to it, or the program keeps
+// an ended lease of the same resource; so zero a Lease that a long-lived value
+// holds, once it has ended. The net is off in a pool made inside a synctest
+// bubble, which the collector may not reach into. [Config.LeakAfter] reports
+// leases that are held too long, reachable or not, and says who took them.
 //
 // To put a pool under database/sql, use package adapters/sqlpool. To bound work
 // that needs no resource, use semaphore. For cheap values that may be dropped

@@ -8,7 +8,6 @@ import (
 	"log"
 	"time"
 
-	"github.com/sluice/sluice"
 	"github.com/sluice/sluice/pool"
 )
 
@@ -89,7 +88,7 @@ func ExamplePool_Do() {
 
 func ExamplePool_Acquire() {
 	ctx := context.Background()
-	p := newSessionPool(pool.Config{MaxSize: 1, MaxWait: time.Second})
+	p := newSessionPool(pool.Config{MaxSize: 1})
 	defer p.Close(ctx)
 
 	lease, err := p.Acquire(ctx)
@@ -100,11 +99,14 @@ func ExamplePool_Acquire() {
 	defer lease.Release()
 	fmt.Println("using session", lease.Value().id)
 
-	_, err = p.Acquire(ctx)
-	fmt.Println("overloaded:", errors.Is(err, sluice.ErrOverloaded))
+	// The only session is out, so a second caller waits until its deadline.
+	hurried, cancel := context.WithTimeout(ctx, time.Millisecond)
+	defer cancel()
+	_, err = p.Acquire(hurried)
+	fmt.Println("timed out:", errors.Is(err, context.DeadlineExceeded))
 	// Output:
 	// using session 1
-	// overloaded: true
+	// timed out: true
 	// closed session 1
 }
 

@@ -11,7 +11,7 @@ import (
 )
 
 // An anchor is how the garbage collector finds a dropped lease, at no cost to a
-// loan. Invariant: during a loan only the lease points to it, and at all other
+// loan. Invariant: during a loan only leases point to it, and at all other
 // times its resource does. So it becomes garbage only if a lease is dropped.
 type anchor[T any] struct{ r *resource[T] }
 

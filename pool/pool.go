@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"sync/atomic"
 	"time"
-
-	"github.com/sluice/sluice/internal/waitq"
 )
 
 // A Pool lends resources of type T. Its methods are safe for concurrent use.
@@ -26,11 +24,9 @@ type Pool[T any] struct {
 
 	failedChecks atomic.Uint64 // each makes every resource due for a check
 
-	_ [cacheLine]byte // the fast path reads what is above, and the slow path writes what is below
-
 	// q's lock guards the fields below it. Take it with lock, which also stops
 	// the fast path.
-	q       waitq.Queue[*resource[T]]
+	q       *queue[T]
 	maker   maker
 	sweeper *time.Timer // runs while there are resources
 	closed  bool
@@ -50,7 +46,7 @@ func New[T any](hooks Hooks[T], cfg Config) (*Pool[T], error) {
 	}
 	cfg.setDefaults()
 
-	p := &Pool[T]{hooks: hooks, cfg: cfg, epoch: time.Now()}
+	p := &Pool[T]{hooks: hooks, cfg: cfg, q: new(queue[T]), epoch: time.Now()}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.ring = p.expireWaiters
 	p.bubbled = p.epoch == p.epoch.Round(0) //nolint:staticcheck // Only a bubble's clock has no monotonic reading, which Equal ignores.

@@ -2,6 +2,7 @@ package pool
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/internal/waitq"
@@ -11,6 +12,13 @@ import (
 // that may be made is being made, and the alarm is set no later than the first
 // waiter's expiry, which is the earliest. Resources are idle while callers wait
 // only if all those callers are wary, and a new one can be made for them.
+
+// A queue is all that a handover writes. It is allocated apart from the pool, so
+// that it shares no cache line with what is mostly read.
+type queue[T any] struct {
+	waitq.Queue[*resource[T]]
+	waits atomic.Int64
+}
 
 // lock takes the lock and stops the fast path.
 func (p *Pool[T]) lock() {
@@ -98,7 +106,7 @@ func (p *Pool[T]) enqueueLocked(done <-chan struct{}, c *caller) *waitq.Waiter[*
 	if c.letDown {
 		p.q.Backdate(w, c.start)
 	}
-	p.counts.waits.Add(1)
+	p.q.waits.Add(1)
 	if p.q.Front() == w {
 		p.setAlarmLocked(c.now)
 	}

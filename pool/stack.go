@@ -2,7 +2,6 @@ package pool
 
 import (
 	"iter"
-	"runtime"
 	"sync/atomic"
 )
 
@@ -32,7 +31,8 @@ type stack[T any] struct {
 }
 
 const (
-	cacheLine = 64
+	cacheLine    = 64
+	backOffSpins = 4000 // about a microsecond
 
 	frozen     = 1 << 63
 	oneVersion = 1 << 32
@@ -69,7 +69,7 @@ func (s *stack[T]) pop() *resource[T] {
 		if s.word.CompareAndSwap(w, withTop(w, link)) {
 			return r
 		}
-		runtime.Gosched() // lets the winner keep the cache line for a while
+		backOff()
 	}
 }
 
@@ -83,7 +83,14 @@ func (s *stack[T]) push(r *resource[T]) bool {
 		if s.word.CompareAndSwap(w, s.stackOn(w, r)) {
 			return true
 		}
-		runtime.Gosched()
+		backOff()
+	}
+}
+
+// backOff lets the winner of a race keep the word's cache line for a while. A
+// yield would do that too, but would put a holder behind every runnable goroutine.
+func backOff() {
+	for range backOffSpins {
 	}
 }
 

@@ -31,13 +31,13 @@ type Stats struct {
 	Leaked   int64 // the garbage collector found the lease
 }
 
-// counts are written under the lock, and read without it. The fast path keeps
-// none: what is in use is whatever is live and nowhere else.
+// counts are read without the lock, and the first five are written only under
+// it. The fast path keeps none: what is in use is whatever is live and nowhere else.
 type counts struct {
 	limit, creating, checking, closing atomic.Int64
 	live                               atomic.Int64 // in use, idle or being checked
 
-	waits, rejected, created, closed, idledOut, expired, leaked atomic.Int64
+	rejected, created, closed, idledOut, expired, leaked atomic.Int64
 }
 
 // Stats returns the present figures. It takes no lock, and is cheap enough to
@@ -53,7 +53,7 @@ func (p *Pool[T]) Stats() Stats {
 		Checking: c.checking.Load(),
 		Closing:  c.closing.Load(),
 		Waiting:  int64(p.q.Len()),
-		Waits:    c.waits.Load(),
+		Waits:    p.q.waits.Load(),
 		WaitTime: p.q.WaitTime(),
 		Rejected: c.rejected.Load(),
 		Created:  c.created.Load(),

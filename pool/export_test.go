@@ -1,0 +1,10 @@
+package pool
+
+// StopExpiryTimers makes them as late as they are when a frozen process wakes.
+func (p *Pool[T]) StopExpiryTimers() {
+	p.lock()
+	defer p.unlock()
+	for r := range p.idle.enrolledLocked() {
+		r.expiry.Stop()
+	}
+}

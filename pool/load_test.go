@@ -1,0 +1,234 @@
+package pool_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/pool"
+)
+
+func TestOverloadedPoolKeepsItsThroughputAndItsResources(t *testing.T) {
+	const (
+		size        = 8
+		check, work = ms, 9 * ms
+		span        = 4 * time.Second
+		capacity    = int64(size * span / (check + work))
+	)
+	bubble(t, pool.Config{MaxSize: size}, func(t *testing.T, r *rig) {
+		r.on("New", take(20*ms))
+		r.on("Check", take(check))
+		random := rand.New(rand.NewPCG(1, 2))
+		var served, timedOut atomic.Int64
+		var wg sync.WaitGroup
+		for time.Since(r.start) < span {
+			wg.Go(func() {
+				ctx, cancel := context.WithTimeout(context.Background(), 50*ms)
+				defer cancel()
+				l, err := r.Acquire(ctx)
+				if err != nil {
+					timedOut.Add(1)
+					return
+				}
+				defer l.Release()
+				time.Sleep(work)
+				if time.Since(r.start) <= span {
+					served.Add(1)
+				}
+			})
+			time.Sleep(time.Duration(random.ExpFloat64() * float64(span) / float64(2*capacity)))
+		}
+		wg.Wait()
+		t.Logf("served %d of a possible %d, and %d timed out", served.Load(), capacity, timedOut.Load())
+		if served.Load() < capacity*95/100 || timedOut.Load() < capacity*9/10 {
+			t.Error("want 95% served, and about as many timed out")
+		}
+		equal(t, "Created", r.stats().Created, size)
+		r.wantCalled("Close")
+	})
+}
+
+// A token's plain fields let the race detector see two owners at once.
+type token struct {
+	owners atomic.Int32
+	uses   int
+	closed bool
+}
+
+func (k *token) use(t *testing.T) {
+	if k.owners.Add(1) != 1 || k.closed {
+		t.Error("a resource has two owners, or was used after it was closed")
+	}
+	k.uses++
+	if rand.N(4) == 0 {
+		runtime.Gosched()
+	}
+	k.owners.Add(-1)
+}
+
+func TestChaosKeepsOneHolderAndTheCap(t *testing.T) {
+	const most = 12
+	for _, cfg := range []pool.Config{
+		{CheckAfter: pool.Never},
+		{MinIdle: 2, MaxWaiters: 4, MaxUses: 50, MaxWait: 2 * ms, MaxLifetime: 5 * ms, MaxIdleTime: ms, LeakAfter: ms},
+	} {
+		var alive atomic.Int64
+		flaky := func(ctx context.Context, k *token) error {
+			if k.use(t); rand.N(100) == 0 {
+				return errBoom
+			}
+			return ctx.Err()
+		}
+		cfg.MaxSize, cfg.Logger = most, slog.New(slog.DiscardHandler)
+		p, _ := pool.New(pool.Hooks[*token]{
+			New: func(context.Context) (*token, error) {
+				if rand.N(100) == 0 {
+					return nil, errBoom
+				}
+				if n := alive.Add(1); n > most {
+					t.Errorf("%d alive", n)
+				}
+				return new(token), nil
+			},
+			Check: flaky,
+			Reset: flaky,
+			Close: func(_ context.Context, k *token) error {
+				k.use(t)
+				k.closed = true
+				alive.Add(-1)
+				return nil
+			},
+		}, cfg)
+
+		var detached atomic.Int64
+		step := func() error {
+			ctx, cancel := context.WithTimeout(context.Background(), rand.N(2*ms))
+			defer cancel()
+			switch n := rand.N(200); {
+			case n == 0:
+				p.RetireAll()
+			case n < 3:
+				p.SetMaxSize(1 + rand.N(most))
+			case n < 20:
+				p.Stats()
+			case n < 50:
+				return p.Do(ctx, flaky)
+			case n < 80:
+				if l, ok := p.TryAcquire(ctx); ok {
+					l.Value().use(t)
+					l.Release()
+				}
+			default:
+				l, err := p.Acquire(ctx)
+				if err != nil {
+					return err
+				}
+				l.Value().use(t)
+				if n == 80 {
+					alive.Add(-1)
+					detached.Add(1)
+					l.Detach()
+				}
+				var rival sync.WaitGroup
+				if n < 84 {
+					rival.Go(l.Discard)
+				} else if n < 100 {
+					rival.Go(l.Release)
+				}
+				l.Release()
+				rival.Wait()
+			}
+			return nil
+		}
+		var wg sync.WaitGroup
+		for g := range 16 {
+			wg.Go(func() {
+				for range 1500 {
+					err := step()
+					if errors.Is(err, sluice.ErrClosed) {
+						return
+					}
+					if err != nil && !errors.Is(err, errBoom) && !errors.Is(err, sluice.ErrOverloaded) && !errors.Is(err, context.DeadlineExceeded) {
+						t.Error(err)
+					}
+				}
+				if g == 0 {
+					_ = p.Close(ended()) // under the feet of those who are slower
+				}
+			})
+		}
+		wg.Wait()
+		matches(t, p.Close(within(t, time.Minute)), nil)
+		s := p.Stats()
+		equal(t, "alive", alive.Load(), 0)
+		equal(t, "Closed", s.Closed, s.Created-detached.Load())
+		equal(t, "left over", s.InUse+s.Idle+s.Waiting+s.Leaked, 0)
+	}
+}
+
+func plainPool(t *testing.T, cfg pool.Config) *pool.Pool[*token] {
+	cfg.MaxWait = pool.Never
+	pass := func(ctx context.Context, _ *token) error { return ctx.Err() }
+	cfg.HookTimeout = pool.Never
+	p, _ := pool.New(pool.Hooks[*token]{New: func(context.Context) (*token, error) { return new(token), nil }, Check: pass, Reset: pass}, cfg)
+	t.Cleanup(func() { matches(t, p.Close(within(t, time.Minute)), nil) })
+	return p
+}
+
+// With no deadline to rescue them, callers hang if a wake-up is ever lost.
+func TestFastAndSlowPathsLoseNothingBetweenThem(t *testing.T) {
+	for _, size := range []int{1, 3, 8} {
+		p := plainPool(t, pool.Config{MaxSize: size, CheckAfter: pool.Never})
+		var wg sync.WaitGroup
+		for range 4 {
+			wg.Go(func() {
+				for range 5000 {
+					if err := p.Do(t.Context(), func(_ context.Context, k *token) error { k.use(t); return nil }); err != nil {
+						t.Error(err)
+					}
+				}
+			})
+		}
+		wg.Wait()
+		equal(t, "InUse", p.Stats().InUse, 0)
+	}
+}
+
+func TestLoanAllocatesNothing(t *testing.T) {
+	for _, checkAfter := range []time.Duration{0, pool.Never} {
+		p, ctx := plainPool(t, pool.Config{MaxSize: 1, CheckAfter: checkAfter}), t.Context()
+		nothing := func(context.Context, *token) error { return nil }
+		equal(t, "allocations", testing.AllocsPerRun(200, func() {
+			l, _ := p.Acquire(ctx)
+			l.Release()
+			l, _ = p.TryAcquire(ctx)
+			l.Release()
+			_ = p.Do(ctx, nothing)
+			p.Stats()
+		}), 0)
+
+		leases := make(chan pool.Lease[*token])
+		go func() {
+			for l := range leases {
+				for p.Stats().Waiting == 0 {
+					runtime.Gosched()
+				}
+				l.Release()
+			}
+		}()
+		l, _ := p.Acquire(ctx)
+		equal(t, "allocations of a handover", testing.AllocsPerRun(200, func() {
+			leases <- l
+			l, _ = p.Acquire(ctx)
+		}), 0)
+		close(leases)
+		l.Release()
+	}
+}
