@@ -25,15 +25,13 @@ func (l *line) sendLocked(now time.Duration) {
 	if l.busy || l.q.Front() == nil && l.unsent == 0 && l.resuming == nil {
 		return
 	}
-	b := batch{sent: now, pauses: l.pauses, resuming: l.resuming}
-	l.resuming = nil
 	if err := l.check(); err != nil {
-		l.failLocked(b, now, err)
+		l.failLocked(now, err)
 		return
 	}
-	arg := l.encodeLocked(&b)
-	l.busy = true
-	l.send(bucketScript, l.key, arg, func(reply any, err error) { l.receive(b, reply, err) })
+	l.batch = batch{sent: now, pauses: l.pauses, resuming: l.resuming}
+	l.busy, l.resuming = true, nil
+	l.send(bucketScript, l.key, l.encodeLocked(&l.batch), now, l)
 }
 
 // encodeLocked puts the first callers in b, and returns the script's argument.
@@ -75,7 +73,7 @@ func (l *line) encodeLocked(b *batch) string {
 	return string(buf)
 }
 
-func (l *line) receive(b batch, reply any, err error) {
+func (l *line) receive(reply any, err error) {
 	var taken int64
 	var left balance
 	if err == nil {
@@ -83,15 +81,14 @@ func (l *line) receive(b batch, reply any, err error) {
 	}
 
 	l.q.Lock()
-	now := l.now()
+	defer l.q.Unlock()
+	now, b := l.now(), l.batch
 	l.busy = false
+	b.resuming.sign(err)
 	if err != nil {
-		l.failLocked(b, now, err)
-		l.q.Unlock()
+		l.failLocked(now, err)
 		return
 	}
-	defer l.q.Unlock()
-	b.resuming.sign(nil)
 	if l.pauses != b.pauses {
 		taken = 0 // paused while the reply was on its way; pause has set l.seen
 	} else {
@@ -155,11 +152,10 @@ func (l *line) siftLocked(now time.Duration) {
 }
 
 // failLocked gives err to every caller, and sees that a pause is sent again.
-func (l *line) failLocked(b batch, now time.Duration, err error) {
+func (l *line) failLocked(now time.Duration, err error) {
 	for w := range l.q.All() {
 		l.settleLocked(w, now, tokenbucket.Decision{}, err)
 	}
-	b.resuming.sign(err)
 	l.resuming.sign(err)
 	l.resuming = nil
 	if l.unsent > now && l.retry == nil {

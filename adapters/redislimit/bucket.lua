@@ -9,10 +9,10 @@ local now = time[1] * 1e6 + time[2]
 local tokens, part, pause, expires, changed = burst, 0, 0, nil, false
 local value = redis.call('GET', KEYS[1])
 if value then
-  if #value ~= 64 then return value:sub(1, 32) end
+  if #value ~= 64 then return {value:sub(1, 32)} end
   local header, oldPer, at
   header, tokens, part, oldPer, at, pause, expires = struct.unpack('<c16dddddd', value)
-  if header ~= 'sluice:bucket:1:' then return value:sub(1, 32) end
+  if header ~= 'sluice:bucket:1:' then return {value:sub(1, 32)} end
   if oldPer ~= per then -- another rate wrote this; the 1 covers any rounding up
     part = math.max(math.floor(part / oldPer * per) - 1, 0)
   end
@@ -72,4 +72,4 @@ if changed or taken > 0 or expires and life > 0 and now + life > expires then
   value = struct.pack('<c16dddddd', 'sluice:bucket:1:', tokens, part, per, now, pause, now + ms * 1000)
   redis.call('SET', KEYS[1], value, 'PX', ms)
 end
-return {taken, tokens, part, pause}
+return struct.pack('<dddd', taken, tokens, part, pause)

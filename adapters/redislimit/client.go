@@ -7,9 +7,9 @@ import (
 	"strings"
 )
 
-// A Client sends one command to the server and returns the reply: an integer as
-// an int64, a string as a string, an array as an []any, and an error reply as an
-// error with the server's text. It must be safe for concurrent use.
+// A Client sends one command to the server and returns the reply: a string as a
+// string, an array as an []any, and an error reply as an error with the server's
+// text. It must be safe for concurrent use. A panic in it counts as an outage.
 //
 // Every argument is a string, which may hold any bytes. The command is EVALSHA
 // or EVAL with one key, so a cluster client routes it by args[3].

@@ -55,21 +55,21 @@ func pack(b []byte, numbers ...int64) []byte {
 // micros returns d in whole microseconds, rounded up.
 func micros(d time.Duration) int64 { return int64((d + time.Microsecond - 1) / time.Microsecond) }
 
-// unpack reads a script's reply, an array of integers, into fields. A script
-// that cannot read the key's value replies with the start of it instead.
-func unpack(reply any, key any, kind string, fields ...*int64) error {
-	if start, ok := reply.(string); ok {
-		return errValue(key, kind, start)
+// unpack reads a script's reply, a string of doubles, into fields. A script that
+// cannot read the key's value replies with an array that holds the start of it.
+func unpack(reply, key any, kind string, fields ...*int64) error {
+	if s, ok := reply.(string); ok && len(s) == 8*len(fields) {
+		for i, f := range fields {
+			*f = int64(math.Float64frombits(binary.LittleEndian.Uint64([]byte(s[8*i : 8*i+8]))))
+		}
+		return nil
 	}
-	values, _ := reply.([]any)
-	ok := len(values) == len(fields)
-	for i := 0; ok && i < len(fields); i++ {
-		*fields[i], ok = values[i].(int64)
+	if list, ok := reply.([]any); ok && len(list) == 1 {
+		if start, ok := list[0].(string); ok {
+			return errValue(key, kind, start)
+		}
 	}
-	if !ok {
-		return fmt.Errorf("redislimit: the Client returned %T %v, not an []any of %d int64", reply, reply, len(fields))
-	}
-	return nil
+	return fmt.Errorf("redislimit: the Client returned an unexpected %T, not a string of %d bytes", reply, 8*len(fields))
 }
 
 // errValue does not quote the value, which may be someone's secret.

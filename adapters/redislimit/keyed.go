@@ -13,12 +13,12 @@ import (
 // addresses. The server forgets a key a second after its bucket is full again,
 // and the process keeps nothing between calls. It is safe for concurrent use.
 type Keyed struct {
-	link   *link
-	plan   plan
 	prefix string
 
 	mu    sync.Mutex
 	lines map[string]*keyedLine // of the keys with calls under way
+
+	spares sync.Pool // of idle lines
 }
 
 type keyedLine struct {
@@ -37,7 +37,10 @@ func NewKeyed(c Client, prefix string, r rate.Limit, burst int, opts ...Option) 
 	if err != nil {
 		return nil, err
 	}
-	return &Keyed{link: newLink(c, cfg), plan: p, prefix: keyedPrefix(prefix), lines: map[string]*keyedLine{}}, nil
+	k := &Keyed{prefix: keyedPrefix(prefix), lines: map[string]*keyedLine{}}
+	link := newLink(c, cfg)
+	k.spares.New = func() any { return &keyedLine{line: line{link: link, plan: p}} }
+	return k, nil
 }
 
 // TryTake is [Bucket.TryTake] on the bucket of key, which may be any bytes. The
@@ -53,7 +56,8 @@ func (k *Keyed) join(key string) *keyedLine {
 	defer k.mu.Unlock()
 	l := k.lines[key]
 	if l == nil {
-		l = &keyedLine{line: line{link: k.link, plan: k.plan, key: k.prefix + key}}
+		l = k.spares.Get().(*keyedLine)
+		l.key = k.prefix + key
 		k.lines[key] = l
 	}
 	l.callers++
@@ -63,7 +67,13 @@ func (k *Keyed) join(key string) *keyedLine {
 func (k *Keyed) leave(key string, l *keyedLine) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if l.callers--; l.callers == 0 {
-		delete(k.lines, key)
+	if l.callers--; l.callers > 0 {
+		return
+	}
+	delete(k.lines, key)
+	l.q.Lock()
+	defer l.q.Unlock()
+	if !l.busy { // else its reply would go to another key's callers
+		k.spares.Put(l)
 	}
 }

@@ -89,11 +89,11 @@ func (s *Semaphore) sendLocked(now time.Duration) {
 		c.asked += w.Value.n
 		waiters++
 	}
-	s.busy, s.stale, s.releasing = true, false, nil
-	s.send(semaphoreScript, s.key, string(buf), func(reply any, err error) { s.receive(c, reply, err) })
+	s.busy, s.claim, s.stale, s.releasing = true, c, false, nil
+	s.send(semaphoreScript, s.key, string(buf), now, s)
 }
 
-func (s *Semaphore) receive(c claim, reply any, err error) {
+func (s *Semaphore) receive(reply any, err error) {
 	var recorded, rivals int64
 	if err == nil {
 		err = unpack(reply, s.key, "semaphore", &recorded, &rivals)
@@ -101,7 +101,7 @@ func (s *Semaphore) receive(c claim, reply any, err error) {
 
 	s.q.Lock()
 	defer s.unlock()
-	now := s.now()
+	now, c := s.now(), s.claim
 	s.busy = false
 	c.releasing.sign(nil)
 	s.expireLocked(now)

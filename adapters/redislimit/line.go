@@ -43,6 +43,7 @@ type line struct {
 	serial  uint64  // of the latest caller
 	wanted  float64 // the tokens of all who are queued
 	busy    bool    // a trip is under way
+	batch   batch   // what it carries
 	blocked bool    // the server has refused a waiter who was then at the front
 
 	seen     balance // others only take, so the bucket cannot be ahead of this

@@ -1,21 +1,16 @@
 package redislimit
 
 import (
-	"context"
 	"errors"
-	"fmt"
-	"runtime/debug"
-	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice"
-	"github.com/sluice/sluice/internal/lazyctx"
 )
 
-// Invariant: every trip ends exactly once and within the timeout, whatever the
-// Client does. The first to fail starts an outage, which has one probe under way
-// or due until that probe ends it.
+// Invariant: the first trip to fail starts an outage, which has one probe under
+// way or due for as long as it lasts. Other trips do not end it, since in a
+// cluster they may have gone to another node.
 
 const (
 	// probeEvery is the rest between a failure and the next try.
@@ -39,6 +34,7 @@ type link struct {
 }
 
 type outage struct {
+	link  *link
 	err   error
 	key   any // probing the key that failed reaches the node that failed
 	since time.Duration
@@ -59,89 +55,38 @@ func (l *link) check() error {
 	return o.err
 }
 
-// send runs a script in the background, and calls done on another goroutine. An
-// error is always an outage.
-func (l *link) send(s *script, key, arg any, done func(reply any, err error)) {
-	l.start(s, key, arg, l.timeout, func(reply any, err error) {
-		if err != nil {
-			o := &outage{err: err, key: key, since: l.now()}
-			o.asked.Store(int64(o.since))
-			if l.outage.CompareAndSwap(nil, o) {
-				l.probeLater(o)
-				defer l.log().Warn("redislimit: outage began", "key", key, "error", err)
-			}
-		}
-		done(reply, err)
-	})
+// fail starts an outage, and reports whether there was none yet.
+func (l *link) fail(key any, err error) bool {
+	o := &outage{link: l, err: err, key: key, since: l.now()}
+	o.asked.Store(int64(o.since))
+	if !l.outage.CompareAndSwap(nil, o) {
+		return false
+	}
+	time.AfterFunc(probeEvery, o.probe)
+	return true
 }
 
-func (l *link) probeLater(o *outage) {
-	time.AfterFunc(probeEvery, func() {
-		sent := l.now()
-		if sent-time.Duration(o.asked.Load()) > forgetAfter {
-			l.outage.Store(nil)
-			return
+func (o *outage) probe() {
+	l, now := o.link, o.link.now()
+	if l.outage.Load() != o {
+		return
+	}
+	if now-time.Duration(o.asked.Load()) > forgetAfter {
+		l.outage.CompareAndSwap(o, nil)
+		return
+	}
+	next := time.AfterFunc(probePatience*l.timeout, o.probe)
+	defer func() { // the Client has returned, in whatever way
+		if next.Stop() && l.outage.Load() == o {
+			next.Reset(probeEvery)
 		}
-		l.start(probeScript, o.key, "", probePatience*l.timeout, func(_ any, err error) {
-			now := l.now()
-			if err != nil || now-sent > l.timeout {
-				l.probeLater(o)
-				return
-			}
-			l.outage.Store(nil)
-			l.log().Info("redislimit: outage ended", "key", o.key, "lasted", now-o.since)
-		})
-	})
-}
-
-// A trip is one run of a script. It has a goroutine of its own, so that callers
-// can leave a Client that ignores its context.
-type trip struct {
-	link     *link
-	script   *script
-	key, arg any
-	done     func(any, error)
-	watchdog *time.Timer
-	ended    atomic.Bool
-}
-
-func (l *link) start(s *script, key, arg any, patience time.Duration, done func(any, error)) {
-	t := &trip{link: l, script: s, key: key, arg: arg, done: done}
-	t.watchdog = time.AfterFunc(patience, t.expire)
-	go t.run()
-}
-
-var errGoexit = errors.New("the Client called runtime.Goexit")
-
-func (t *trip) run() {
-	ctx := lazyctx.WithTimeout(context.Background(), t.link.timeout)
-	reply, err := any(nil), errGoexit
-	defer func() {
-		if p := recover(); p != nil {
-			err = fmt.Errorf("the Client panicked: %v", p)
-			defer t.link.log().Error("redislimit: the Client panicked", "value", p, "stack", string(debug.Stack()))
-		}
-		t.watchdog.Stop()
-		switch {
-		case err == nil:
-			t.end(reply, nil)
-		case strings.Contains(err.Error(), "WRONGTYPE"):
-			t.end("", nil) // the server is well, and the key holds a foreign value
-		case ctx.Err() != nil:
-			t.expire()
-		default:
-			t.end(nil, errUnavailable(err.Error()))
-		}
-		ctx.Cancel()
 	}()
-	reply, err = t.script.run(ctx, t.link.client, t.key, t.arg)
+	l.newTrip(probeScript, o.key, "", now, o).run()
 }
 
-func (t *trip) expire() { t.end(nil, errUnavailable("no answer within "+t.link.timeout.String())) }
-
-func (t *trip) end(reply any, err error) {
-	if t.ended.CompareAndSwap(false, true) {
-		t.done(reply, err)
+func (o *outage) receive(_ any, err error) {
+	if l := o.link; err == nil && l.outage.CompareAndSwap(o, nil) {
+		l.log().Info("redislimit: outage ended", "key", o.key, "lasted", l.now()-o.since)
 	}
 }
 

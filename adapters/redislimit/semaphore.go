@@ -40,6 +40,7 @@ type Semaphore struct {
 
 	serial    int64 // of the latest trip
 	busy      bool  // a trip is under way
+	claim     claim // what it carries
 	stale     bool  // the server has yet to be sent some change
 	blocked   bool  // the server has refused a waiter who was then at the front
 	releasing *receipt

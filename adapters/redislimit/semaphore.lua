@@ -9,7 +9,7 @@ local now = time[1] * 1e6 + time[2]
 local header, layout, size = 'sluice:semaphore:1:', '<c16ddddd', 56
 local value = redis.call('GET', KEYS[1]) or header
 if value:sub(1, #header) ~= header or (#value - #header) % size ~= 0 then
-  return value:sub(1, 32)
+  return {value:sub(1, 32)}
 end
 
 local records, expires = {}, now
@@ -21,7 +21,7 @@ for at = #header + 1, #value, size do
     -- Its lease has run out.
   elseif who == id then
     -- A request that comes twice, or after a later one, must change nothing.
-    if serial <= last then return {holds, rivals} end
+    if serial <= last then return struct.pack('<dd', holds, rivals) end
     recorded, turn = holds, wants
     if turn > 0 then place = #records + 1 end
   else
@@ -74,4 +74,4 @@ if #records > 0 then
 else
   redis.call('DEL', KEYS[1])
 end
-return {held, rivals}
+return struct.pack('<dd', held, rivals)

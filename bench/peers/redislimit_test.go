@@ -1,0 +1,146 @@
+package peers
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/go-redis/redis_rate/v10"
+	"github.com/redis/go-redis/v9"
+	"golang.org/x/time/rate"
+
+	"github.com/sluice/sluice/adapters/redislimit"
+	"github.com/sluice/sluice/bench/internal/workload"
+	"github.com/sluice/sluice/internal/integration/testserver"
+)
+
+// emptyRedis returns a client, with go-redis's defaults, of an empty server.
+func emptyRedis(b *testing.B) *redis.Client {
+	rdb := redis.NewClient(&redis.Options{Addr: testserver.SharedRedis(b)})
+	b.Cleanup(func() { rdb.Close() })
+	if err := rdb.FlushAll(b.Context()).Err(); err != nil {
+		b.Fatal(err)
+	}
+	return rdb
+}
+
+type redisDecider func(ctx context.Context, key string) (admitted bool, err error)
+
+var redisDeciders = []struct {
+	name string
+	make func(b *testing.B, n int, period time.Duration, burst int) redisDecider
+}{
+	{"sluice", func(b *testing.B, n int, period time.Duration, burst int) redisDecider {
+		k, err := redislimit.NewKeyed(redislimit.GoRedis(emptyRedis(b)), "bench", rate.Limit(float64(n)/period.Seconds()), burst)
+		if err != nil {
+			b.Fatal(err)
+		}
+		return func(ctx context.Context, key string) (bool, error) {
+			d, err := k.TryTake(ctx, key, 1)
+			return d.OK, err
+		}
+	}},
+	{"redis_rate", func(b *testing.B, n int, period time.Duration, burst int) redisDecider {
+		l, limit := redis_rate.NewLimiter(emptyRedis(b)), redis_rate.Limit{Rate: n, Period: period, Burst: burst}
+		return func(ctx context.Context, key string) (bool, error) {
+			r, err := l.Allow(ctx, key, limit)
+			return err == nil && r.Allowed > 0, err
+		}
+	}},
+}
+
+// BenchmarkRedisDecide times one decision on a real server.
+func BenchmarkRedisDecide(b *testing.B) {
+	for _, admit := range []bool{true, false} {
+		for _, keys := range []int{1, 10_000} {
+			for _, goroutines := range []int{1, 64} {
+				for _, impl := range redisDeciders {
+					b.Run(fmt.Sprintf("admit=%t/keys=%d/goroutines=%d/impl=%s", admit, keys, goroutines, impl.name), func(b *testing.B) {
+						if admit {
+							benchRedisDecide(b, impl.make(b, 1000, time.Second, 1e9), true, keys, goroutines)
+						} else {
+							benchRedisDecide(b, impl.make(b, 1, time.Hour, 1), false, keys, goroutines)
+						}
+					})
+				}
+			}
+		}
+	}
+}
+
+func benchRedisDecide(b *testing.B, decide redisDecider, want bool, keys, goroutines int) {
+	ctx := b.Context()
+	names := make([]string, keys)
+	for i := range names {
+		names[i] = "user" + strconv.Itoa(i)
+		if _, err := decide(ctx, names[i]); err != nil { // empties a bucket of one
+			b.Fatal(err)
+		}
+	}
+	workload.Parallel(b, goroutines, func(g, n int) {
+		for i := range n {
+			if got, err := decide(ctx, names[(g*keys/goroutines+i)%keys]); got != want || err != nil {
+				b.Errorf("got %t, %v; want %t", got, err, want)
+				return
+			}
+		}
+	})
+}
+
+// BenchmarkRedisWaiting has 1,000 goroutines wait over and over, and reports the
+// commands that they cost the server. An operation is a millisecond of that.
+func BenchmarkRedisWaiting(b *testing.B) {
+	for _, r := range []rate.Limit{10, 1000, 100_000} {
+		b.Run(fmt.Sprintf("rate=%v/impl=sluice", r), func(b *testing.B) {
+			benchRedisWaiting(b, func(c redislimit.Client) (func(context.Context) error, error) {
+				bucket, err := redislimit.NewBucket(c, "bench", r, 1)
+				return func(ctx context.Context) error { return bucket.WaitN(ctx, 1) }, err
+			})
+		})
+	}
+	for _, hold := range []time.Duration{10 * time.Millisecond, time.Second} {
+		b.Run(fmt.Sprintf("limit=10/hold=%v/impl=sluice", hold), func(b *testing.B) {
+			benchRedisWaiting(b, func(c redislimit.Client) (func(context.Context) error, error) {
+				s, err := redislimit.NewSemaphore(c, "bench", 10)
+				work := func(context.Context) error { time.Sleep(hold); return nil }
+				return func(ctx context.Context) error { return s.Do(ctx, 1, work) }, err
+			})
+		})
+	}
+}
+
+func benchRedisWaiting(b *testing.B, limiter func(redislimit.Client) (func(context.Context) error, error)) {
+	var commands, grants atomic.Int64
+	client := redislimit.GoRedis(emptyRedis(b))
+	wait, err := limiter(func(ctx context.Context, args ...any) (any, error) {
+		commands.Add(1)
+		return client(ctx, args...)
+	})
+	if err != nil {
+		b.Fatal(err)
+	}
+	ctx, cancel := context.WithCancel(b.Context())
+	var wg sync.WaitGroup
+	b.ResetTimer()
+	for range 1000 {
+		wg.Go(func() {
+			err := wait(ctx)
+			for ; err == nil; err = wait(ctx) {
+				grants.Add(1)
+			}
+			if ctx.Err() == nil {
+				b.Error(err)
+			}
+		})
+	}
+	time.Sleep(time.Duration(b.N) * time.Millisecond)
+	b.StopTimer()
+	b.ReportMetric(float64(commands.Load())/b.Elapsed().Seconds(), "commands/s")
+	b.ReportMetric(float64(grants.Load())/b.Elapsed().Seconds(), "grants/s")
+	cancel()
+	wg.Wait()
+}
