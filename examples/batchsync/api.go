@@ -1,0 +1,150 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+	"unicode/utf8"
+
+	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/adapters/httplimit"
+)
+
+// errGiveUp marks the errors that end the job. All others are worth a retry.
+var errGiveUp = errors.New("giving up")
+
+// maxReply is how much of a reply is read so that its connection can be reused.
+const maxReply = 1 << 20
+
+// An api is the client of the service that the users are sent to.
+type api struct {
+	url       *url.URL
+	transport http.RoundTripper
+	warn      func(format string, args ...any)
+
+	mu           sync.Mutex
+	active, peak int // calls under way
+	outage       outage
+}
+
+func newAPI(u *url.URL, limit int, patience time.Duration, warn func(string, ...any)) *api {
+	// By default only two connections are kept, and the other calls dial anew.
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConns, transport.MaxIdleConnsPerHost = limit, limit
+	return &api{url: u, transport: transport, warn: warn, outage: outage{patience: patience}}
+}
+
+// send makes one attempt at one user. A rejection is a result, not an error.
+func (a *api) send(ctx context.Context, u user) (result, error) {
+	if !validText(u.Email) || !validText(u.Payload) {
+		// encoding/json would replace the bad bytes, and send something else.
+		a.warn("user %d failed: its text is not UTF-8", u.ID)
+		return result{u.ID, failed}, nil
+	}
+
+	a.begin()
+	status, err := a.post(ctx, u)
+	if err := a.end(err); err != nil {
+		return result{}, err
+	}
+	return result{u.ID, status}, nil
+}
+
+func validText(s *string) bool { return s == nil || utf8.ValidString(*s) }
+
+func (a *api) post(ctx context.Context, u user) (status, error) {
+	req, err := newRequest(ctx, a.url, u)
+	if err != nil {
+		return "", fmt.Errorf("%w: %w", errGiveUp, err)
+	}
+	// An http.Client would follow a redirect with a GET, whose 200 would pass for
+	// success, and would put the URL with its secrets into every error.
+	resp, err := a.transport.RoundTrip(req)
+	if err != nil {
+		return "", fmt.Errorf("no answer from the API: %w", err)
+	}
+	defer resp.Body.Close()
+	_, _ = io.CopyN(io.Discard, resp.Body, maxReply) // the status alone decides
+
+	code := resp.StatusCode
+	if code/100 == 2 {
+		return synced, nil
+	}
+	err = errors.New(strings.TrimSpace(fmt.Sprintf("the API answered %d %s", code, http.StatusText(code))))
+	switch {
+	case code == http.StatusTooManyRequests || code >= 500:
+		if delay, ok := httplimit.RetryAfter(resp.Header); ok {
+			a.warn("%v: holding all calls for %v", err, delay.Round(time.Second))
+			err = sluice.WithRetryAfter(err, delay)
+		}
+		return "", err
+	case code == http.StatusUnauthorized || code == http.StatusForbidden:
+		return "", fmt.Errorf("%w: %w", errGiveUp, err)
+	case code >= 400:
+		a.warn("user %d failed: %v", u.ID, err)
+		return failed, nil
+	}
+	if to, noLocation := resp.Location(); noLocation == nil {
+		err = fmt.Errorf("%w: -api must be the final URL, and it points to %s://%s%s", err, to.Scheme, to.Host, to.EscapedPath())
+	}
+	return "", fmt.Errorf("%w: %w", errGiveUp, err)
+}
+
+func newRequest(ctx context.Context, to *url.URL, u user) (*http.Request, error) {
+	body, err := json.Marshal(u)
+	if err != nil {
+		return nil, err
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, to.String(), bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	req.GetBody = nil // or net/http resends it by itself, past the pacer
+	req.Header.Set("Content-Type", "application/json")
+	if password, _ := to.User.Password(); to.User != nil {
+		req.SetBasicAuth(to.User.Username(), password)
+	}
+
+	// The key depends on the row alone. It is the same in every attempt and every
+	// run, and changes when the row is edited.
+	key := sha256.Sum256(body)
+	req.Header.Set("Idempotency-Key", hex.EncodeToString(key[:]))
+	return req, nil
+}
+
+func (a *api) begin() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.active++
+	a.peak = max(a.peak, a.active)
+}
+
+// end notes how a call ended, and returns its error, made final if the API has
+// been down for too long.
+func (a *api) end(err error) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.active--
+	err = a.outage.observe(err)
+	if err != nil && isTransient(err) && a.outage.failures == attempts {
+		a.warn("%v; retrying for up to %v", err, a.outage.patience)
+	}
+	return err
+}
+
+// peakCalls is the most calls that were under way at once.
+func (a *api) peakCalls() int {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.peak
+}

@@ -1,0 +1,154 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"net/http/httptest"
+	"net/url"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/sluice/sluice/examples/internal/database"
+)
+
+// Exit statuses, besides 0 for a job that left no row pending.
+const (
+	exitError       = 1
+	exitUsage       = 2
+	exitInterrupted = 130
+)
+
+func main() {
+	con := newConsole(os.Stderr)
+	cfg, err := parseFlags(os.Args[1:], os.Stdout)
+	if errors.Is(err, flag.ErrHelp) {
+		return
+	}
+	if err != nil {
+		con.say("%v", err)
+		os.Exit(exitUsage)
+	}
+
+	drain, abort := watchSignals(con)
+	sum, err := run(drain, abort, cfg, con)
+
+	code := 0
+	switch {
+	case abort.Err() != nil, drain.Err() != nil && (sum == nil || err == nil && sum.pending > 0):
+		code = exitInterrupted
+	case err != nil:
+		con.say("%v", firstOf(err))
+		code = exitError
+	}
+	if sum != nil {
+		fmt.Println(sum)
+	}
+	os.Exit(code)
+}
+
+// watchSignals returns two contexts: the first Ctrl-C or SIGTERM ends drain, and
+// the second ends abort.
+func watchSignals(con *console) (drain, abort context.Context) {
+	// Ctrl-C also ends the tee in "batchsync 2>&1 | tee log". A write to that
+	// pipe must not kill the drain.
+	signal.Ignore(syscall.SIGPIPE)
+
+	signals := make(chan os.Signal, 2)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	drain, startDrain := context.WithCancel(context.Background())
+	abort, startAbort := context.WithCancel(context.Background())
+	go func() {
+		<-signals
+		startDrain()
+		con.say("interrupted: finishing the rows under way; Ctrl-C again aborts")
+		<-signals
+		signal.Stop(signals)
+		con.say("aborted: the next run repeats the calls that were not saved")
+		startAbort()
+	}()
+	return drain, abort
+}
+
+// run sets the job up and runs it. The summary is nil if it never started.
+func run(drain, abort context.Context, cfg config, con *console) (*summary, error) {
+	limits, err := newLimits(drain, cfg)
+	if err != nil {
+		return nil, err
+	}
+	defer limits.close() //nolint:errcheck // nothing is lost with it
+
+	db, err := database.Open(drain, cfg.file, cfg.dsn, connections)
+	if err != nil {
+		return nil, err
+	}
+	defer db.Close()
+	if db.Dialect == database.SQLite {
+		if filled, err := fillIfMissing(drain, db, cfg.rows); err != nil {
+			return nil, fmt.Errorf("preparing the users table: %w", err)
+		} else if filled {
+			con.say("made a users table of %d sample rows", cfg.rows)
+		}
+	}
+
+	j := newJob(cfg, db, limits, con.warn)
+	total, err := j.users.countPending(drain)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.api == nil {
+		server := httptest.NewServer(standIn(cfg.latency, cfg.faults))
+		defer server.Close()
+		j.api.url = &url.URL{Scheme: "http", Host: server.Listener.Addr().String()}
+		con.say("no -api: sending to a stand-in that takes %v a call", cfg.latency)
+	}
+
+	hide := con.showProgress(total, func() int64 { return j.calls.Stats().Succeeded })
+	start := time.Now()
+	err = j.run(abort, drain.Done())
+	hide()
+
+	sum := &summary{
+		synced:  j.users.synced.Load(),
+		failed:  j.users.failed.Load(),
+		retries: j.calls.Stats().Retried,
+		elapsed: time.Since(start),
+		peak:    j.api.peakCalls(),
+	}
+	sum.pending = max(total-sum.synced-sum.failed, 0)
+	return sum, err
+}
+
+func newJob(cfg config, db *database.DB, limits limits, warn func(string, ...any)) *job {
+	return &job{
+		limits:  limits,
+		users:   &table{db: db, shard: cfg.shard},
+		api:     newAPI(cfg.api, cfg.limit, cfg.patience, warn),
+		limit:   cfg.limit,
+		timeout: cfg.timeout,
+	}
+}
+
+// firstOf picks the first of joined errors: when the API ends the job, every
+// call under way reports the same cause.
+func firstOf(err error) error {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok && strings.Contains(err.Error(), "\n") {
+		return firstOf(joined.Unwrap()[0])
+	}
+	return err
+}
+
+type summary struct {
+	synced, failed, pending, retries int64
+	elapsed                          time.Duration
+	peak                             int
+}
+
+func (s *summary) String() string {
+	return fmt.Sprintf("%d synced, %d failed, %d pending, %d retries in %.2fs, peak concurrency %d",
+		s.synced, s.failed, s.pending, s.retries, s.elapsed.Seconds(), s.peak)
+}

@@ -1,0 +1,69 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/sluice/sluice/dispatcher"
+)
+
+const (
+	attempts  = 6                      // for one row in one pass
+	chunkSize = 200                    // results saved in one transaction
+	chunkWait = 500 * time.Millisecond // before a chunk that is not full is saved
+	savers    = 2                      // chunks being saved at once
+)
+
+// A job sends the pending users of a table to an API.
+type job struct {
+	limits
+	users   *table
+	api     *api
+	limit   int
+	timeout time.Duration
+	calls   dispatcher.Counters
+}
+
+// pass goes through the pending rows once. Closing stop drains it: rows that
+// were taken are still sent and saved. Cancelling ctx aborts it.
+func (j *job) pass(ctx context.Context, stop <-chan struct{}) error {
+	users := dispatcher.Until(j.users.pending, stop)
+
+	results := dispatcher.Map(users, j.limit, j.api.send,
+		dispatcher.WithGate(j.gate),
+		dispatcher.WithPacer(j.pacer),
+		dispatcher.WithTimeout(j.timeout),
+		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts, If: isTransient}),
+		dispatcher.WithOnError(leavePending),
+		dispatcher.WithDrainOnError(), // whatever ends the job, finished calls are saved
+		dispatcher.WithUnordered(),    // a slow row holds up no other
+		dispatcher.WithCounters(&j.calls))
+
+	chunks := dispatcher.Batch(results, chunkSize, chunkWait)
+
+	return dispatcher.ForEach(ctx, chunks, savers, j.users.save,
+		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts}))
+}
+
+// leavePending skips a row that has used up its attempts, so that it cannot
+// block the rows behind it. Any other error ends the job.
+func leavePending(e *dispatcher.ItemError) error {
+	if isTransient(e.Err) {
+		return nil
+	}
+	return e.Err
+}
+
+func isTransient(err error) bool { return !errors.Is(err, errGiveUp) }
+
+// run makes passes until one skips no row. That cannot go on for ever: once
+// only failing rows are left, the API's patience runs out.
+func (j *job) run(ctx context.Context, stop <-chan struct{}) error {
+	for {
+		skipped := j.calls.Stats().Failed
+		if err := j.pass(ctx, stop); err != nil || j.calls.Stats().Failed == skipped {
+			return err
+		}
+	}
+}
