@@ -5,15 +5,22 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"fmt"
 	"io"
 	"sync/atomic"
 	"time"
 
+	"github.com/sluice/sluice"
 	"github.com/sluice/sluice/pool"
 )
 
 // A lender is the connector that database/sql sees. Its Connect borrows a
 // session from the pool, and closing the result gives it back.
+//
+// Every loan is checked first. For a session that has been idle the pool does
+// that, as it knows how to outwait a ping that hangs. One in steady use needs no
+// ping, and its borrower checks it: while callers queue, the pool would start a
+// goroutine for each check, which costs a fast query a tenth of its throughput.
 type lender struct {
 	options
 	source      driver.Connector
@@ -21,6 +28,7 @@ type lender struct {
 	front       front
 	pingAfter   time.Duration
 	hookTimeout time.Duration
+	maxWait     time.Duration
 
 	failedChecks atomic.Uint64 // each makes every session due for a ping
 	migrations   atomic.Uint64 // each outdates every cached statement
@@ -36,10 +44,12 @@ func newLender(source driver.Connector, cfg pool.Config, o options) (*lender, er
 		source:      source,
 		pingAfter:   cmp.Or(cfg.CheckAfter, time.Second),
 		hookTimeout: cmp.Or(cfg.HookTimeout, 2*time.Second),
+		maxWait:     cmp.Or(cfg.MaxWait, 5*time.Second),
 	}
-	cfg.CheckAfter = 0 // check decides when to ping
+	cfg.CheckAfter = min(l.pingAfter, pgxPingsAfter/2)
+	cfg.HookTimeout, cfg.MaxWait = l.hookTimeout, l.maxWait
 	var err error
-	l.pool, err = pool.New(pool.Hooks[*session]{New: l.dial, Check: l.check, Close: l.hangUp}, cfg)
+	l.pool, err = pool.New(pool.Hooks[*session]{New: l.dial, Check: l.checkIdle, Close: l.hangUp}, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -53,12 +63,56 @@ func (l *lender) Connect(ctx context.Context) (driver.Conn, error) {
 	if err := l.front.admit(ctx); err != nil {
 		return nil, err
 	}
+	start := time.Now()
 	lease, err := l.pool.Acquire(ctx)
+	for err == nil && !l.vet(ctx, lease, start) {
+		lease, err = l.acquireAgain(ctx, start)
+	}
 	if err != nil {
 		return nil, err
 	}
 	l.addUnlent(-1)
 	return &loan{lender: l, lease: lease, session: lease.Value()}, nil
+}
+
+// vet reports whether a caller who came at start may have the lease. If not, it
+// has been discarded.
+func (l *lender) vet(ctx context.Context, lease pool.Lease[*session], start time.Time) (fit bool) {
+	s := lease.Value()
+	if s.checkedIdle {
+		s.checkedIdle = false
+		if !s.lastCheck.Before(start) {
+			return true
+		}
+	}
+	defer func() {
+		if !fit { // or the driver panicked
+			lease.Discard()
+		}
+	}()
+	now := time.Now()
+	left := l.maxWait - now.Sub(start)
+	bounded := s.checkCtx.Begin(ctx, now, min(l.hookTimeout, left))
+	err := l.check(bounded, s, now)
+	s.checkCtx = bounded.End()
+	// Under overload callers are near their deadlines. If a ping that they cut
+	// short had the others pinged, it would go on to close every connection.
+	if err != nil && ctx.Err() == nil && time.Since(now) < left {
+		l.failedChecks.Add(1)
+	}
+	return err == nil
+}
+
+// acquireAgain waits for no longer than is left of MaxWait.
+func (l *lender) acquireAgain(ctx context.Context, start time.Time) (pool.Lease[*session], error) {
+	late := fmt.Errorf("sqlpool: %w: no live connection within %v", sluice.ErrOverloaded, l.maxWait)
+	bounded, cancel := context.WithTimeoutCause(ctx, l.maxWait-time.Since(start), late)
+	defer cancel()
+	lease, err := l.pool.Acquire(bounded)
+	if err != nil && errors.Is(context.Cause(bounded), late) {
+		err = late
+	}
+	return lease, err
 }
 
 // Close is called by the Close of database/sql.
@@ -103,16 +157,21 @@ func (l *lender) dial(ctx context.Context) (s *session, err error) {
 	return s, nil
 }
 
-func (l *lender) check(ctx context.Context, s *session) error {
-	failed := l.failedChecks.Load()
-	if s.failedChecks != failed {
-		s.failedChecks, s.doubted = failed, true
-	}
-	err := s.check(ctx, l.pingAfter)
+// checkIdle is the pool's Check.
+func (l *lender) checkIdle(ctx context.Context, s *session) error {
+	s.checkedIdle = true
+	err := l.check(ctx, s, time.Now())
 	if err != nil {
 		l.failedChecks.Add(1)
 	}
 	return err
+}
+
+func (l *lender) check(ctx context.Context, s *session, now time.Time) error {
+	if failed := l.failedChecks.Load(); s.failedChecks != failed {
+		s.failedChecks, s.doubted = failed, true
+	}
+	return s.check(ctx, now, l.pingAfter)
 }
 
 func (l *lender) hangUp(_ context.Context, s *session) error {

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/sluice/sluice/internal/lazyctx"
 )
 
 // A session is one real connection. It has one holder at a time, a loan or the
@@ -20,7 +22,9 @@ type session struct {
 	// to run a single query. Apart, the second kind cannot push out the first.
 	named, oneOffs stmtCache
 
-	lastLent     time.Time
+	checkCtx     *lazyctx.Reusable
+	lastCheck    time.Time
+	checkedIdle  bool   // the pool made that check, and no loan has followed
 	doubted      bool   // ping before the next loan, however recent the last
 	failedChecks uint64 // the lender's count at the last check
 	migrations   uint64 // the lender's count when the caches were last emptied
@@ -51,7 +55,7 @@ func openSession(ctx context.Context, source driver.Connector, o *options) (*ses
 		return nil, fmt.Errorf("sqlpool: the driver's %T lacks PrepareContext or BeginTx", raw)
 	}
 
-	s := &session{conn: conn, pgx: asPgx(conn), lastLent: time.Now()}
+	s := &session{conn: conn, pgx: asPgx(conn)}
 	for i, statement := range o.init {
 		if err := s.exec(ctx, statement); err != nil {
 			// The text stays out of the error, since it may hold a key.
@@ -71,26 +75,27 @@ func openSession(ctx context.Context, source driver.Connector, o *options) (*ses
 	if s.dialect.family != standard { // elsewhere, closing a statement may be what sends it
 		s.named.limit, s.oneOffs.limit = o.statements, min(o.statements, maxOneOffs)
 	}
-	ready = true
+	// pgx pings on its first reset, which should not fall to a borrower.
+	if err := s.reset(ctx); err != nil {
+		return nil, fmt.Errorf("sqlpool: new connection: %w", err)
+	}
+	s.lastCheck, ready = time.Now(), true
 	return s, nil
 }
 
 var errInvalid = errors.New("sqlpool: the driver has given up on the connection")
 
-// check runs before every loan but the first.
-func (s *session) check(ctx context.Context, pingAfter time.Duration) error {
-	now := time.Now()
-	idle := now.Sub(s.lastLent)
+// check runs before every loan.
+func (s *session) check(ctx context.Context, now time.Time, pingAfter time.Duration) error {
+	idle := now.Sub(s.lastCheck)
 	due := s.doubted || idle >= pingAfter
-	s.lastLent, s.doubted = now, false
+	s.lastCheck, s.doubted = now, false
 
 	if !s.valid() {
 		return errInvalid
 	}
-	if r, ok := s.conn.(driver.SessionResetter); ok {
-		if err := r.ResetSession(ctx); err != nil {
-			return err
-		}
+	if err := s.reset(ctx); err != nil {
+		return err
 	}
 	if s.pgx != nil {
 		// Unasked bytes are most often the server's farewell, but may be a notice.
@@ -107,6 +112,13 @@ func (s *session) valid() bool {
 		return v.IsValid()
 	}
 	return s.pgx == nil || !s.pgx.IsClosed()
+}
+
+func (s *session) reset(ctx context.Context) error {
+	if r, ok := s.conn.(driver.SessionResetter); ok {
+		return r.ResetSession(ctx)
+	}
+	return nil
 }
 
 func (s *session) ping(ctx context.Context) error {

@@ -24,7 +24,6 @@ const shortly = 200 * time.Millisecond
 func TestKilledConnectionsAreNeverLent(t *testing.T) {
 	onServers(t, func(t *target) {
 		db := t.open(config(5))
-		t.fill(db, 5) // pgx pings before a connection's second loan
 		for _, id := range t.fill(db, 5) {
 			t.kill(id)
 		}
@@ -80,7 +79,6 @@ func TestFailedCheckHasTheOthersPinged(t *testing.T) {
 		cfg := config(2)
 		cfg.HookTimeout = shortly
 		db := t.open(cfg)
-		t.fill(db, 1) // pgx pings before a connection's second loan
 		under := t.conn(db)
 		proxy.SetPresent(testserver.Hang)
 		top := t.conn(db)

@@ -1,0 +1,113 @@
+package sqlpool_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"strings"
+	"time"
+
+	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/adapters/sqlpool"
+	"github.com/sluice/sluice/pool"
+)
+
+// These examples run on a fake driver. A program would import a real one, and
+// name "mysql", "pgx" or "sqlite".
+
+func ExampleOpen() {
+	db, err := sqlpool.Open("example", "dsn", pool.Config{MaxSize: 8})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer db.Close()
+
+	// The forgotten transaction is rolled back, and its connection serves again.
+	for _, statement := range []string{"BEGIN", "INSERT INTO orders VALUES (1)"} {
+		if _, err := db.Exec(statement); err != nil {
+			fmt.Println(err)
+		}
+	}
+	fmt.Println("connections made:", db.PoolStats().Created)
+	// Output: connections made: 1
+}
+
+func ExampleOpenConnector() {
+	connector := &server{} // such as that of mysql.NewConnector or stdlib.GetConnector
+	db, err := sqlpool.OpenConnector(connector, pool.Config{MaxSize: 1, MaxWait: time.Second})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer db.Close()
+
+	only, err := db.Conn(context.Background())
+	if err != nil {
+		log.Panic(err)
+	}
+	defer only.Close()
+	fmt.Println("in use:", db.Stats().InUse)
+	fmt.Println("overloaded:", errors.Is(db.Ping(), sluice.ErrOverloaded))
+	// Output:
+	// in use: 1
+	// overloaded: true
+}
+
+func ExampleWithInit() {
+	db, err := sqlpool.Open("example", "dsn", pool.Config{MaxSize: 1},
+		sqlpool.WithInit("SET time_zone = '+00:00'"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer db.Close()
+
+	// A borrower's own SET costs the connection. The next one is in UTC again.
+	for _, statement := range []string{"SELECT NOW()", "SET time_zone = '+09:00'", "SELECT NOW()"} {
+		_, err := db.Exec(statement)
+		fmt.Println(db.PoolStats().Created, statement, err)
+	}
+	// Output:
+	// 1 SELECT NOW() <nil>
+	// 1 SET time_zone = '+09:00' <nil>
+	// 2 SELECT NOW() <nil>
+}
+
+func ExampleWithTrusted() {
+	db, err := sqlpool.Open("example", "dsn", pool.Config{MaxSize: 1},
+		sqlpool.WithTrusted(func(query string) bool { return strings.HasPrefix(query, "CALL billing.") }))
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer db.Close()
+
+	for range 3 {
+		if _, err := db.Exec("CALL billing.charge(?)", 100); err != nil {
+			fmt.Println(err)
+		}
+	}
+	fmt.Println("connections made:", db.PoolStats().Created)
+	// Output: connections made: 1
+}
+
+func ExampleUnwrap() {
+	db, err := sqlpool.Open("example", "dsn", pool.Config{MaxSize: 1})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer db.Close()
+	c, err := db.Conn(context.Background())
+	if err != nil {
+		log.Panic(err)
+	}
+	defer c.Close()
+
+	err = c.Raw(func(driverConn any) error {
+		_, ok := sqlpool.Unwrap(driverConn).(*conn) // with pgx, *stdlib.Conn
+		fmt.Println(ok)
+		return nil
+	})
+	fmt.Println(err)
+	// Output:
+	// true
+	// <nil>
+}
