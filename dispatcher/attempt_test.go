@@ -151,6 +151,26 @@ func TestASlowGateOrPacerHoldsTheSourceBackWhateverTheLimit(t *testing.T) {
 	}
 }
 
+func TestFinishedTasksLetNoMoreWaitAtThePacer(t *testing.T) {
+	eachSource(t, 1000, func(t *testing.T, in dispatcher.Stream[int]) {
+		var c dispatcher.Counters
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Minute, cancel)
+		err := dispatcher.ForEach(ctx, in, 1000, func(ctx context.Context, _ int) error { return pause(ctx, time.Second) },
+			dispatcher.WithPacer(rate.NewLimiter(rate.Every(time.Hour), 100)), dispatcher.WithCounters(&c))
+		equal(t, "error", err, context.Canceled)
+		equal(t, "counters", c.Stats(), dispatcher.Stats{Taken: 100 + 32, Succeeded: 100})
+	})
+}
+
+func TestGoexitInAPacerLosesNoPlaceAtIt(t *testing.T) {
+	eachSource(t, 100, func(t *testing.T, in dispatcher.Stream[int]) {
+		pacer := pacerFunc(func(context.Context, int) error { runtime.Goexit(); return nil })
+		got := transcript(t.Context(), dispatcher.Map(in, 50, same, dispatcher.WithPacer(pacer)))
+		equal(t, "failures", strings.Count(got, "Goexit"), 100)
+	})
+}
+
 // waitsBetweenAttempts runs one item that always fails with err.
 func waitsBetweenAttempts(t *testing.T, p dispatcher.RetryPolicy, err error) (waits []time.Duration) {
 	t.Helper()

@@ -123,3 +123,19 @@ func TestBatchYieldsWhatItHoldsBeforeACancel(t *testing.T) {
 		})
 	}
 }
+
+func TestNoBatchComesBetweenAPanicAndTheCaller(t *testing.T) {
+	in := source(func(_ context.Context, yield func(int, error) bool) {
+		yield(0, nil)
+		explode()
+	})
+	for _, maxWait := range []time.Duration{0, time.Hour} {
+		if panicOf(func() {
+			for batch := range itemsOf(t, dispatcher.Batch(in, 3, maxWait)) {
+				t.Errorf("got %v", batch)
+			}
+		}) == nil {
+			t.Error("the panic was lost")
+		}
+	}
+}

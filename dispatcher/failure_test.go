@@ -90,6 +90,13 @@ func TestForEachReturnsTheFailureAloneThoughACancelFollows(t *testing.T) {
 	})
 }
 
+func TestForEachReturnsOnlyTheFirstOfTwoFailures(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		slow := dispatcher.WithOnError(func(e *dispatcher.ItemError) error { time.Sleep(time.Minute); return e })
+		equal(t, "error", forEach(t.Context(), elements(2, 1), 2, slowly(failOn(1, 2)), slow), "#1:task")
+	})
+}
+
 func TestAnInputErrorLetsForEachFinishWhatIsRunning(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		in, start := elements(3, 5, errInput, 100), time.Now()
@@ -120,13 +127,23 @@ func neverOnError(t *testing.T) dispatcher.Option {
 	})
 }
 
+// A lateContext tells the contexts derived from it of its end a second late.
+type lateContext struct{ context.Context }
+
+func (lateContext) Value(any) any { return nil }
+
+func (c lateContext) AfterFunc(f func()) (stop func() bool) {
+	return context.AfterFunc(c.Context, func() { time.Sleep(time.Second); f() })
+}
+
 func TestOnErrorSeesNoItemOfAnotherStageAndNoneCutShort(t *testing.T) {
 	eachSource(t, 3, func(t *testing.T, in dispatcher.Stream[int]) {
 		equal(t, "error", forEach(t.Context(), dispatcher.Map(in, 1, failOn(1)), 1, same, neverOnError(t)), "#1:task")
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		got := forEach(ctx, in, 2, func(context.Context, int) (int, error) {
+		defer time.Sleep(time.Minute) // for the late news
+		got := forEach(lateContext{ctx}, in, 2, func(context.Context, int) (int, error) {
 			<-ctx.Done() // the caller's, which ends before the task's own
 			return 0, errTask
 		}, neverOnError(t))

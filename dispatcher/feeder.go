@@ -17,7 +17,6 @@ func (e *engine[T, R]) feed(in Stream[T]) {
 		index := 0
 		for item, err := range in(e.intake) {
 			if !e.take(input[T]{item, index}, err) {
-				e.cancelIntake() // the source's deferred calls may wait for this
 				break
 			}
 			index++

@@ -98,6 +98,21 @@ func TestTheDefaultWindowIsSixteenTimesTheLimit(t *testing.T) {
 	})
 }
 
+func TestMapRunsFarAheadOnlyWhileTheConsumerWaits(t *testing.T) {
+	eachSource(t, 1000, func(t *testing.T, in dispatcher.Stream[int]) {
+		seconds := map[int]time.Duration{0: 21, 1: 1000, 2: 2} // and 2 for each later item
+		var c dispatcher.Counters
+		s := dispatcher.Map(in, 3, func(ctx context.Context, n int) (int, error) {
+			return n, pause(ctx, seconds[min(n, 2)]*time.Second)
+		}, dispatcher.WithCounters(&c))
+		for range itemsOf(t, s) {
+			time.Sleep(time.Minute)
+			equal(t, "taken", c.Stats().Taken, 13) // 3, and 10 while item 0 ran
+			break
+		}
+	})
+}
+
 func TestAFinishedResultDoesNotWaitForABlockedSource(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ch := make(chan int, 1)

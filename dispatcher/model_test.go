@@ -152,18 +152,20 @@ func checkMapStepByStep(t *rapid.T) {
 		}
 	})
 
-	t.Repeat(map[string]func(*rapid.T){
-		"finish": func(t *rapid.T) {
+	finish := func(pick func(t *rapid.T, running []int) int) func(*rapid.T) {
+		return func(t *rapid.T) {
 			if len(m.running) == 0 {
 				return
 			}
-			newestFirst := slices.Sorted(maps.Keys(m.running))
-			slices.Reverse(newestFirst)
-			i := rapid.SampledFrom(newestFirst).Draw(t, "task")
+			i := pick(t, slices.Sorted(maps.Keys(m.running)))
 			note(func() { close(running[i]) })
 			delete(m.running, i)
 			m.waiting = append(m.waiting, i)
-		},
+		}
+	}
+	t.Repeat(map[string]func(*rapid.T){
+		"finish any":    finish(func(t *rapid.T, running []int) int { return rapid.SampledFrom(running).Draw(t, "task") }),
+		"finish newest": finish(func(_ *rapid.T, running []int) int { return slices.Max(running) }),
 		"consume": func(*rapid.T) {
 			if m.inBody {
 				letGo <- struct{}{}

@@ -92,6 +92,16 @@ func TestAnEndedContextTakesNothing(t *testing.T) {
 	equal(t, "counters", c.Stats(), dispatcher.Stats{})
 }
 
+func TestAnItemThatComesAfterACancelIsNotStartedAndIsTheLast(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	in := source(func(_ context.Context, yield func(int, error) bool) {
+		cancel()
+		equal(t, "asked for more", yield(0, nil), false)
+	})
+	equal(t, "error", forEach(ctx, in, 4, func(context.Context, int) (int, error) { panic("started") }), "context canceled")
+}
+
 func TestSourcesStopAtACancelEvenWhenCalledDirectly(t *testing.T) {
 	ch := make(chan int, 3)
 	for i := range 3 {
