@@ -74,7 +74,7 @@ func TestMaxWaitGivesOverloadedWithTheCounts(t *testing.T) {
 		first := r.join(t.Context())
 		time.Sleep(time.Second)
 		second := r.join(t.Context())
-		equal(t, "error", first.fails(sluice.ErrOverloaded).Error(), "pool: overloaded: waited 5s (2 in use, 0 being made, 2 waiting)")
+		equal(t, "error", first.fails(sluice.ErrOverloaded), "pool: overloaded: waited 5s (2 in use, 0 being made, 2 waiting)")
 		second.fails(sluice.ErrOverloaded)
 		r.wantTime(6 * time.Second)
 		equal(t, "Stats", r.stats(), pool.Stats{Limit: 2, InUse: 2, Created: 2, Rejected: 2, Waits: 4, WaitTime: 10 * time.Second})
@@ -84,8 +84,8 @@ func TestMaxWaitGivesOverloadedWithTheCounts(t *testing.T) {
 func TestOwnDeadlineGivesTheContextsErrorWithTheCounts(t *testing.T) {
 	bubble(t, pool.Config{MaxSize: 1, MaxWait: pool.Never}, func(t *testing.T, r *rig) {
 		r.hold(1)
-		err := r.join(within(t, time.Minute)).fails(context.DeadlineExceeded)
-		equal(t, "error", err.Error(), "pool: context deadline exceeded: waited 1m0s (1 in use, 0 being made, 1 waiting)")
+		text := r.join(within(t, time.Minute)).fails(context.DeadlineExceeded)
+		equal(t, "error", text, "pool: context deadline exceeded: waited 1m0s (1 in use, 0 being made, 1 waiting)")
 		equal(t, "Rejected", r.stats().Rejected, 0)
 	})
 }
@@ -98,8 +98,8 @@ func TestMaxWaitersCountsCallersBeyondTheFreeCapacity(t *testing.T) {
 			r.join(t.Context())
 		}
 		equal(t, "Waiting", r.stats().Waiting, 3)
-		err := r.join(t.Context()).fails(sluice.ErrOverloaded)
-		equal(t, "error", err.Error(), "pool: overloaded: queue full (1 in use, 2 being made, 3 waiting)")
+		text := r.join(t.Context()).fails(sluice.ErrOverloaded)
+		equal(t, "error", text, "pool: overloaded: queue full (1 in use, 2 being made, 3 waiting)")
 		r.wantTime(0)
 	})
 }
@@ -247,9 +247,9 @@ func TestAfterATimedOutCheckTheCallerGetsANewResource(t *testing.T) {
 
 func TestIdleResourcesServeWhenNoNewOneCan(t *testing.T) {
 	for name, upset := range map[string]func(*testing.T, *rig){
-		"New fails":         func(*testing.T, *rig) { time.Sleep(10 * ms) },
-		"the size shrinks":  func(_ *testing.T, r *rig) { r.SetMaxSize(1) },
-		"another caller is": func(t *testing.T, r *rig) { r.join(t.Context()) },
+		"New fails":             func(*testing.T, *rig) { time.Sleep(10 * ms) },
+		"the size shrinks":      func(_ *testing.T, r *rig) { r.SetMaxSize(1) },
+		"a second caller comes": func(t *testing.T, r *rig) { r.join(t.Context()) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			bubble(t, pool.Config{MaxSize: 2, HookTimeout: ms}, func(t *testing.T, r *rig) {
@@ -267,16 +267,38 @@ func TestIdleResourcesServeWhenNoNewOneCan(t *testing.T) {
 	}
 }
 
-func TestCallerKeepsItsTurnAfterAFailedCheck(t *testing.T) {
-	bubble(t, pool.Config{MaxSize: 1, MaxWaiters: 1}, func(t *testing.T, r *rig) {
-		r.fill(1)
+func TestCallerKeepsItsTurnAfterAFailedCheckThoughTheQueueIsFull(t *testing.T) {
+	bubble(t, pool.Config{MaxSize: 2, MaxWaiters: 1}, func(t *testing.T, r *rig) {
+		held := r.hold(2)
+		held[0].Release()
 		r.on("Check", only(1, func(context.Context, int) error { time.Sleep(10 * ms); return errBoom }))
-		r.on("New", take(ms))
 		first := r.join(t.Context())
 		time.Sleep(ms)
 		second := r.join(t.Context())
+		r.SetMaxSize(1)
+		time.Sleep(time.Second)
+		held[1].Release()
 		first.gets(2).Release()
 		second.gets(2)
+	})
+}
+
+func TestCallersWhoseChecksFailRejoinInOrder(t *testing.T) {
+	bubble(t, pool.Config{MaxSize: 3, MaxCreating: 1}, func(t *testing.T, r *rig) {
+		r.fill(3)
+		r.on("New", take(time.Second))
+		r.on("Check", func(_ context.Context, n int) error {
+			time.Sleep(map[int]time.Duration{3: 20 * ms, 2: 30 * ms, 1: 10 * ms}[n])
+			return errBoom
+		})
+		var waiters []*waiter
+		for range 4 {
+			waiters = append(waiters, r.join(t.Context()))
+			time.Sleep(ms)
+		}
+		for i, w := range waiters {
+			w.gets(4 + i).Detach()
+		}
 	})
 }
 

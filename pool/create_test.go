@@ -152,7 +152,7 @@ func TestWaitersGetTheErrorOfNewWhenThereIsNothingToWaitFor(t *testing.T) {
 			return errBoom
 		})
 		for _, w := range []*waiter{r.join(t.Context()), r.join(t.Context()), r.join(t.Context())} {
-			equal(t, "error", w.fails(errBoom).Error(), "pool: New failed: boom")
+			equal(t, "error", w.fails(errBoom), "pool: New failed: boom")
 			r.wantTime(2 * time.Second)
 		}
 		time.Sleep(time.Minute)
@@ -166,12 +166,12 @@ func TestTimeoutsWrapTheErrorOfNewOnlyWhileItFails(t *testing.T) {
 		r.hold(1)
 		r.on("New", fail)
 		r.join(within(t, ms)).fails(context.DeadlineExceeded, errBoom)
-		err := r.join(t.Context()).fails(sluice.ErrOverloaded, errBoom)
-		equal(t, "error", err.Error(), "pool: overloaded: waited 5s (1 in use, 0 being made, 1 waiting): New failed: boom")
+		text := r.join(t.Context()).fails(sluice.ErrOverloaded, errBoom)
+		equal(t, "error", text, "pool: overloaded: waited 5s (1 in use, 0 being made, 1 waiting): New failed: boom")
 
 		r.SetMaxSize(1)
-		err = r.join(t.Context()).fails(sluice.ErrOverloaded)
-		equal(t, "blames New", strings.Contains(err.Error(), "boom"), false)
+		text = r.join(t.Context()).fails(sluice.ErrOverloaded)
+		equal(t, "blames New", strings.Contains(text, "boom"), false)
 	})
 }
 
@@ -186,7 +186,7 @@ func TestNewTimesOutAfterTenSeconds(t *testing.T) {
 func TestNewThatIgnoresItsContextDoesNotStopThePool(t *testing.T) {
 	bubble(t, pool.Config{MaxSize: 2, NewTimeout: time.Second}, func(t *testing.T, r *rig) {
 		r.on("New", only(1, stall(time.Minute)))
-		contains(t, r.join(t.Context()).fails(context.DeadlineExceeded).Error(), "still running")
+		contains(t, r.join(t.Context()).fails(context.DeadlineExceeded), "still running")
 		r.get(2)
 		time.Sleep(time.Minute)
 		r.get(1)

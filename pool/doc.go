@@ -11,9 +11,13 @@
 // whichever comes first: a new resource or a returned one. If it gives up, the
 // resource that was being made is kept for the next caller. Closing happens in
 // the background too, and so does checking while callers are queued. So an
-// impatient caller wastes nothing, and an overloaded pool keeps its resources
-// and goes on working at full capacity. Those whom it cannot serve in time get
-// [sluice.ErrOverloaded].
+// caller who gives up waiting wastes nothing, and an overloaded pool keeps its
+// resources and goes on lending at full capacity. Those whom it cannot serve
+// within [Config.MaxWait] get [sluice.ErrOverloaded].
+//
+// Keep MaxWait below your callers' deadline by at least the length of a loan.
+// Otherwise, under lasting overload, each is served just before its deadline,
+// and work that heeds the deadline is cut short.
 //
 // # Keep the lease
 //

@@ -16,13 +16,19 @@ import (
 )
 
 func TestOverloadedPoolKeepsItsThroughputAndItsResources(t *testing.T) {
+	t.Run("callers time out in the queue", func(t *testing.T) { overload(t, 0, stall) })
+	t.Run("MaxWait leaves time for the work", func(t *testing.T) { overload(t, 35*ms, take) })
+}
+
+// overload offers a pool twice its capacity, in callers with 50 ms to spare.
+func overload(t *testing.T, maxWait time.Duration, workFor func(time.Duration) script) {
 	const (
 		size        = 8
 		check, work = ms, 9 * ms
 		span        = 4 * time.Second
 		capacity    = int64(size * span / (check + work))
 	)
-	bubble(t, pool.Config{MaxSize: size}, func(t *testing.T, r *rig) {
+	bubble(t, pool.Config{MaxSize: size, MaxWait: maxWait}, func(t *testing.T, r *rig) {
 		r.on("New", take(20*ms))
 		r.on("Check", take(check))
 		random := rand.New(rand.NewPCG(1, 2))
@@ -32,14 +38,9 @@ func TestOverloadedPoolKeepsItsThroughputAndItsResources(t *testing.T) {
 			wg.Go(func() {
 				ctx, cancel := context.WithTimeout(context.Background(), 50*ms)
 				defer cancel()
-				l, err := r.Acquire(ctx)
-				if err != nil {
+				if r.Do(ctx, workFor(work)) != nil {
 					timedOut.Add(1)
-					return
-				}
-				defer l.Release()
-				time.Sleep(work)
-				if time.Since(r.start) <= span {
+				} else if time.Since(r.start) <= span {
 					served.Add(1)
 				}
 			})
@@ -174,9 +175,8 @@ func TestChaosKeepsOneHolderAndTheCap(t *testing.T) {
 }
 
 func plainPool(t *testing.T, cfg pool.Config) *pool.Pool[*token] {
-	cfg.MaxWait = pool.Never
+	cfg.MaxWait, cfg.HookTimeout = pool.Never, pool.Never
 	pass := func(ctx context.Context, _ *token) error { return ctx.Err() }
-	cfg.HookTimeout = pool.Never
 	p, _ := pool.New(pool.Hooks[*token]{New: func(context.Context) (*token, error) { return new(token), nil }, Check: pass, Reset: pass}, cfg)
 	t.Cleanup(func() { matches(t, p.Close(within(t, time.Minute)), nil) })
 	return p

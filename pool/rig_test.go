@@ -227,11 +227,12 @@ func (w *waiter) gets(want int) pool.Lease[int] {
 	return w.lease
 }
 
-func (w *waiter) fails(targets ...error) error {
+// fails returns the text of the error.
+func (w *waiter) fails(targets ...error) string {
 	w.t.Helper()
 	<-w.done
 	matches(w.t, w.err, targets...)
-	return w.err
+	return w.err.Error()
 }
 
 func equal[V comparable](t *testing.T, what string, got, want V) {

@@ -2,6 +2,7 @@ package pool
 
 import (
 	"iter"
+	"slices"
 	"sync/atomic"
 )
 
@@ -152,8 +153,8 @@ func (s *stack[T]) removeLocked(unwanted func(r *resource[T], height int64) bool
 		}
 	}
 	w = withTop(w, 0)
-	for i := len(kept) - 1; i >= 0; i-- {
-		w = s.stackOn(w, kept[i])
+	for _, r := range slices.Backward(kept) {
+		w = s.stackOn(w, r)
 	}
 	s.word.Store(w)
 	return removed
