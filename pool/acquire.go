@@ -10,7 +10,8 @@ import (
 //
 // If it fails it has taken nothing, and the error matches one of these:
 //   - ctx.Err(), if ctx ended before the grant, even with a resource idle;
-//   - [sluice.ErrOverloaded], after [Config.MaxWait] or at [Config.MaxWaiters];
+//   - [sluice.ErrOverloaded], after [Config.MaxWait], at [Config.MaxWaiters], or
+//     when shed as the package documentation describes;
 //   - the error of [Hooks.New], if that failed and there is nothing to wait for;
 //   - [sluice.ErrClosed].
 //
@@ -94,6 +95,7 @@ func (p *Pool[T]) due(r *resource[T], now time.Duration) bool {
 // trust notes that r is being lent, or is known to be good.
 func (p *Pool[T]) trust(r *resource[T], now time.Duration) {
 	r.checkAt, r.failedChecks = later(now, p.cfg.CheckAfter), p.failedChecks.Load()
+	r.lateLoanEnds = Never
 }
 
 // vet reports whether r, which was idle, may be lent to c. If not, r has been

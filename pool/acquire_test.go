@@ -136,6 +136,27 @@ func TestCheckAfterSkipsRecentlyLentResources(t *testing.T) {
 	})
 }
 
+func TestLoansAndChecksForTheQueueCountAsRecent(t *testing.T) {
+	bubble(t, pool.Config{MaxSize: 1, CheckAfter: 10 * ms}, func(t *testing.T, r *rig) {
+		l := r.get(1)
+		for range 3 {
+			w := r.join(t.Context())
+			time.Sleep(9 * ms)
+			l.Release()
+			l = w.gets(1)
+		}
+		r.wantCalled("Check")
+
+		r.on("Check", take(5*ms))
+		r.join(within(t, 11*ms))
+		time.Sleep(10 * ms)
+		l.Release()
+		time.Sleep(6 * ms) // the check passes, with nobody left to lend to
+		r.get(1)
+		r.wantCalled("Check", 1)
+	})
+}
+
 func TestEveryLoanButTheFirstIsCheckedByDefault(t *testing.T) {
 	bubble(t, pool.Config{MaxSize: 1}, func(_ *testing.T, r *rig) {
 		for range 3 {

@@ -53,7 +53,7 @@ type Hooks[T any] struct {
 	Reset func(context.Context, T) error
 }
 
-// Never, as a duration of a [Config], turns that limit off.
+// Never turns off the limit that a duration of a [Config] sets.
 const Never time.Duration = math.MaxInt64
 
 // Config holds the limits of a [Pool]. Only MaxSize is required. Any other

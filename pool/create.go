@@ -125,7 +125,7 @@ func (p *Pool[T]) failedLocked(a *attempt, err error) {
 	if !m.stopExpecting(a) {
 		return
 	}
-	err = fmt.Errorf("New failed: %w", err) //nolint:staticcheck // New is the hook's name.
+	err = fmt.Errorf("New failed: %w", err)
 	m.failure.Store(&err)
 	// Attempts that began together and fail together are one failure.
 	if a.isRetry || !m.failing() {

@@ -15,9 +15,18 @@
 // resources and goes on lending at full capacity. Those whom it cannot serve
 // within [Config.MaxWait] get [sluice.ErrOverloaded].
 //
-// Keep MaxWait below your callers' deadline by at least the length of a loan.
-// Otherwise, under lasting overload, each is served just before its deadline,
-// and work that heeds the deadline is cut short.
+// # Overload and deadlines
+//
+// If callers give up sooner than MaxWait, lasting overload would have each
+// served just before its deadline, its work cut short and its resource closed.
+// The pool stops that at the first sign: a caller who spent over half its time in
+// the queue, and whose resource was discarded or failed Reset after its deadline.
+// From then on a waiter who is past half its time is shed, with ErrOverloaded,
+// unless it is the only one. That lasts until none has been shed for 10 s.
+//
+// The loans that were late at the onset are still lost, and it cannot save work
+// that needs over half the deadline. To lose nothing, keep MaxWait below the
+// callers' deadline by at least the length of a loan.
 //
 // # Keep the lease
 //

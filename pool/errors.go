@@ -11,6 +11,7 @@ import (
 var (
 	errClosed        = fmt.Errorf("pool: %w", sluice.ErrClosed)
 	errQueueFull     = fmt.Errorf("%w: queue full", sluice.ErrOverloaded)
+	errShed          = fmt.Errorf("%w: shed, too near its deadline", sluice.ErrOverloaded)
 	errWaitedTooLong = sluice.ErrOverloaded
 	errGoexit        = errors.New("runtime.Goexit was called")
 )

@@ -62,7 +62,7 @@ func (p *Pool[T]) checkForQueue(r *resource[T]) {
 func (p *Pool[T]) reset(r *resource[T]) (clean bool) {
 	defer func() {
 		if !clean {
-			p.retire(r)
+			p.discard(r)
 		}
 	}()
 	err := r.call(context.Background(), p.hooks.Reset, later(p.now(), p.cfg.HookTimeout))

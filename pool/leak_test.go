@@ -98,6 +98,8 @@ func TestNothingKeepsAFinishedResource(t *testing.T) {
 	}
 	equal(t, "Leaked", p.Stats().Leaked, 0)
 	matches(t, p.Close(t.Context()), nil)
+	closed := weak.Make(p)
+	collectUntil(t, "the pool is freed", func() bool { return closed.Value() == nil })
 }
 
 func TestLeakAfterLogsALongLoanOnceWithItsSite(t *testing.T) {

@@ -28,6 +28,7 @@ type resource[T any] struct {
 	anchor       *anchor[T]    // nil during a loan
 	checkAt      time.Duration // when it is due for a check
 	failedChecks uint64        // the pool's count, when it was last trusted
+	lateLoanEnds time.Duration // its holder's deadline, if the queue took half its time; or Never
 	hookCtx      *lazyctx.Reusable
 	value        T
 
@@ -109,7 +110,7 @@ func (l Lease[T]) Release() {
 // Release may follow it.
 func (l Lease[T]) Discard() {
 	if r := l.end(); r != nil {
-		r.pool.retire(r)
+		r.pool.discard(r)
 	}
 }
 

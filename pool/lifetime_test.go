@@ -213,6 +213,17 @@ func TestCloseStopsNewAndClosesWhatItMakesAnyway(t *testing.T) {
 	})
 }
 
+func TestCloseStopsACheckForTheQueue(t *testing.T) {
+	bubble(t, pool.Config{MaxSize: 1}, func(t *testing.T, r *rig) {
+		l := r.get(1)
+		r.on("Check", hang)
+		r.join(t.Context())
+		l.Release()
+		matches(t, r.Close(t.Context()), nil)
+		r.wantTime(0)
+	})
+}
+
 type closer struct{ closes *atomic.Int32 }
 
 func (c closer) Close() error { c.closes.Add(1); return nil }

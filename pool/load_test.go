@@ -16,12 +16,58 @@ import (
 )
 
 func TestOverloadedPoolKeepsItsThroughputAndItsResources(t *testing.T) {
-	t.Run("callers time out in the queue", func(t *testing.T) { overload(t, 0, stall) })
-	t.Run("MaxWait leaves time for the work", func(t *testing.T) { overload(t, 35*ms, take) })
+	t.Run("callers time out in the queue", func(t *testing.T) { overload(t, 0, stall, 0) })
+	t.Run("MaxWait leaves time for the work", func(t *testing.T) { overload(t, 35*ms, take, 0) })
+}
+
+func TestWorkCutShortByOverloadCostsResourcesOnlyAtTheOnset(t *testing.T) { overload(t, 0, take, 16) }
+
+func TestSheddingStartsOnlyAfterALateLoanIsSpoiltAndThenLapses(t *testing.T) {
+	bubble(t, pool.Config{MaxSize: 1}, func(t *testing.T, r *rig) {
+		held := r.get(1)
+		// pass hands the resource, after a wait, to a caller with 10 ms, who
+		// may have another behind it.
+		pass := func(wait time.Duration, alone bool) error {
+			waiters := []*waiter{r.join(within(t, 10*ms))}
+			if !alone {
+				waiters = append(waiters, r.join(t.Context()))
+			}
+			time.Sleep(wait)
+			for _, w := range waiters {
+				held.Release()
+				<-w.done
+				held = w.lease
+			}
+			return waiters[0].err
+		}
+		spoil := func(wait, hold time.Duration) {
+			matches(t, pass(wait, true), nil)
+			time.Sleep(hold)
+			held.Discard()
+			held, _ = r.Acquire(t.Context())
+		}
+
+		spoil(4*ms, 7*ms) // it had most of its time
+		spoil(6*ms, 3*ms) // its deadline was not to blame
+		matches(t, pass(9*ms, false), nil)
+
+		spoil(6*ms, 4*ms)
+		matches(t, pass(5*ms, false), nil)
+		matches(t, pass(9*ms, true), nil)
+		for range 3 {
+			time.Sleep(9 * time.Second)
+			err := pass(6*ms, false)
+			matches(t, err, sluice.ErrOverloaded)
+			contains(t, err.Error(), "shed, too near its deadline: waited 6ms")
+		}
+		time.Sleep(10 * time.Second)
+		matches(t, pass(9*ms, false), nil)
+		equal(t, "Rejected", r.stats().Rejected, 3)
+	})
 }
 
 // overload offers a pool twice its capacity, in callers with 50 ms to spare.
-func overload(t *testing.T, maxWait time.Duration, workFor func(time.Duration) script) {
+func overload(t *testing.T, maxWait time.Duration, workFor func(time.Duration) script, mayLose int64) {
 	const (
 		size        = 8
 		check, work = ms, 9 * ms
@@ -47,12 +93,13 @@ func overload(t *testing.T, maxWait time.Duration, workFor func(time.Duration) s
 			time.Sleep(time.Duration(random.ExpFloat64() * float64(span) / float64(2*capacity)))
 		}
 		wg.Wait()
-		t.Logf("served %d of a possible %d, and %d timed out", served.Load(), capacity, timedOut.Load())
+		t.Logf("served %d of a possible %d, %d timed out, %d closed", served.Load(), capacity, timedOut.Load(), r.stats().Closed)
 		if served.Load() < capacity*95/100 || timedOut.Load() < capacity*9/10 {
 			t.Error("want 95% served, and about as many timed out")
 		}
-		equal(t, "Created", r.stats().Created, size)
-		r.wantCalled("Close")
+		if s := r.stats(); s.Closed > mayLose || s.Created > size+mayLose {
+			t.Errorf("made %d and closed %d", s.Created, s.Closed)
+		}
 	})
 }
 
@@ -198,6 +245,27 @@ func TestFastAndSlowPathsLoseNothingBetweenThem(t *testing.T) {
 		}
 		wg.Wait()
 		equal(t, "InUse", p.Stats().InUse, 0)
+	}
+}
+
+func TestOfTwoReleasesAtOnceOnlyOneCounts(t *testing.T) {
+	leases := make([]pool.Lease[*token], 2000)
+	p := plainPool(t, pool.Config{MaxSize: len(leases)})
+	for range 10 {
+		for i := range leases {
+			leases[i], _ = p.Acquire(t.Context())
+		}
+		// The one behind has nothing to do, and so soon catches up.
+		var wg sync.WaitGroup
+		for range 2 {
+			wg.Go(func() {
+				for _, l := range leases {
+					l.Release()
+				}
+			})
+		}
+		wg.Wait()
+		equal(t, "Idle", p.Stats().Idle, int64(len(leases)))
 	}
 }
 

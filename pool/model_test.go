@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -208,7 +209,9 @@ func (m *model) refused(c *call, err error) {
 	case errors.Is(err, sluice.ErrOverloaded):
 		m.want.Rejected++
 		waited := time.Since(c.start)
-		m.expect(waited >= modelMaxWait || waited == 0 && m.cfg.MaxWaiters > 0, "after %v: %v", waited, err)
+		deadline, _ := c.ctx.Deadline()
+		mayShed := waited > time.Until(deadline) && slices.ContainsFunc(m.items, func(it *item) bool { return it.spoilt })
+		m.expect(mayShed || waited >= modelMaxWait || waited == 0 && m.cfg.MaxWaiters > 0, "after %v: %v", waited, err)
 	case errors.Is(err, sluice.ErrClosed):
 		m.expect(m.closed, "an open pool said %v", err)
 	default:

@@ -16,8 +16,13 @@ import (
 // A queue is all that a handover writes. It is allocated apart from the pool, so
 // that it shares no cache line with what is mostly read.
 type queue[T any] struct {
-	waitq.Queue[*resource[T]]
+	waitq.Queue[request[T]]
 	waits atomic.Int64
+}
+
+type request[T any] struct {
+	deadline time.Duration // its context's, or Never
+	granted  *resource[T]
 }
 
 // lock takes the lock and stops the fast path.
@@ -61,7 +66,7 @@ func (p *Pool[T]) takeLocked() *resource[T] {
 // takeOrWait returns an idle resource, which is yet to be vetted, or queues for
 // one that is ready to lend.
 func (p *Pool[T]) takeOrWait(ctx context.Context, c *caller) (r *resource[T], queued bool, err error) {
-	done := ctx.Done()
+	done, deadline := ctx.Done(), p.deadlineOf(ctx)
 	p.lock()
 	if !c.wary {
 		r = p.takeLocked()
@@ -73,10 +78,13 @@ func (p *Pool[T]) takeOrWait(ctx context.Context, c *caller) (r *resource[T], qu
 		p.unlock()
 		return r, false, err
 	}
-	w := p.enqueueLocked(done, c)
+	w := p.enqueueLocked(done, deadline, c)
 	p.unlock()
 
-	r, waited, err := p.q.Wait(ctx, w, p.leaveLocked)
+	req, waited, err := p.q.Wait(ctx, w, p.leaveLocked)
+	if r = req.granted; r != nil && pastHalfway(c.start, c.start+waited, deadline) {
+		r.lateLoanEnds = deadline
+	}
 	if err != nil && err == ctx.Err() { //nolint:errorlint // The queue gives it bare, and New's error may wrap the same.
 		e := p.diagnose(err, waited)
 		e.waiting++ // as the queue was when this caller left it
@@ -99,10 +107,10 @@ func (p *Pool[T]) refuseLocked(c *caller) error {
 	return nil
 }
 
-func (p *Pool[T]) enqueueLocked(done <-chan struct{}, c *caller) *waitq.Waiter[*resource[T]] {
+func (p *Pool[T]) enqueueLocked(done <-chan struct{}, deadline time.Duration, c *caller) *waitq.Waiter[request[T]] {
 	// The clock was read before the lock was taken, so two callers may join a
 	// little out of order. The second then expires late by as little.
-	w := p.q.Push(done, nil, c.start)
+	w := p.q.Push(done, request[T]{deadline: deadline}, c.start)
 	if c.letDown {
 		p.q.Backdate(w, c.start)
 	}
@@ -118,7 +126,7 @@ func (p *Pool[T]) enqueueLocked(done <-chan struct{}, c *caller) *waitq.Waiter[*
 
 // leaveLocked removes a waiter whose context has ended. The queue calls it with
 // its bare lock, but the fast path is stopped while anyone waits.
-func (p *Pool[T]) leaveLocked(w *waitq.Waiter[*resource[T]]) {
+func (p *Pool[T]) leaveLocked(w *waitq.Waiter[request[T]]) {
 	p.q.Fail(w, p.now(), context.Canceled)
 	p.settleLocked()
 }
@@ -148,7 +156,7 @@ func (p *Pool[T]) offerLocked(r *resource[T], now time.Duration, due bool) {
 		}
 		if p.q.Grant(w, now) {
 			p.trust(r, now)
-			w.Value = r
+			w.Value.granted = r
 			return
 		}
 	}
@@ -166,16 +174,47 @@ func (p *Pool[T]) offerIdleLocked() {
 }
 
 // firstLocked fails the waiters whose time is up, and returns the first of the rest.
-func (p *Pool[T]) firstLocked(now time.Duration) *waitq.Waiter[*resource[T]] {
+func (p *Pool[T]) firstLocked(now time.Duration) *waitq.Waiter[request[T]] {
 	for {
 		w := p.q.Front()
-		if w == nil || now-w.Since < p.cfg.MaxWait {
+		var cause error
+		switch {
+		case w == nil:
+			return nil
+		case now-w.Since >= p.cfg.MaxWait:
+			cause = errWaitedTooLong
+		case now < p.shedUntil && p.q.Len() > 1 && pastHalfway(w.Since, now, w.Value.deadline):
+			cause, p.shedUntil = errShed, later(now, shedMemory)
+		default:
 			return w
 		}
-		if p.q.Fail(w, now, p.diagnose(errWaitedTooLong, now-w.Since)) {
+		if p.q.Fail(w, now, p.diagnose(cause, now-w.Since)) {
 			p.counts.rejected.Add(1)
 		}
 	}
+}
+
+// discard retires a resource that its loan has spoilt.
+//
+// Under lasting overload a fair queue serves each caller just before its
+// deadline. If work that is cut short spoils the resource, every loan then costs
+// one and none succeeds. So the first such loss starts the shedding of waiters
+// who are as late. Nothing else does, since a late loan may well be of use.
+func (p *Pool[T]) discard(r *resource[T]) {
+	now := p.now()
+	p.lock()
+	defer p.unlock()
+	if now >= r.lateLoanEnds {
+		p.shedUntil = later(now, shedMemory)
+	}
+	p.retireLocked(r)
+}
+
+func (p *Pool[T]) deadlineOf(ctx context.Context) time.Duration {
+	if deadline, ok := ctx.Deadline(); ok {
+		return max(deadline.Sub(p.epoch), 0)
+	}
+	return Never
 }
 
 // expireWaiters is what the alarm calls. A handover leaves the alarm alone,

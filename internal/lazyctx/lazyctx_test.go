@@ -61,7 +61,7 @@ func TestAnswersAsContextWithTimeoutDoes(t *testing.T) {
 			}
 			t.Repeat(map[string]func(*rapid.T){
 				"":         func(*rapid.T) { synctest.Wait() },
-				"sleep":    func(*rapid.T) { time.Sleep(1) },
+				"sleep":    func(*rapid.T) { time.Sleep(time.Nanosecond) },
 				"stop":     end(stop, func() { _ = got.Err() }),
 				"cancel":   end(cancelGot, cancelWant),
 				"Err":      func(t *rapid.T) { same(t, got.Err(), want.Err()) },
