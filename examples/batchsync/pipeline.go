@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	attempts  = 6                      // for one row in one pass
+	attempts  = 6                      // at a row in one pass, and at saving a chunk
 	chunkSize = 200                    // results saved in one transaction
 	chunkWait = 500 * time.Millisecond // before a chunk that is not full is saved
 	savers    = 2                      // chunks being saved at once
@@ -43,7 +43,8 @@ func (j *job) pass(ctx context.Context, stop <-chan struct{}) error {
 	chunks := dispatcher.Batch(results, chunkSize, chunkWait)
 
 	return dispatcher.ForEach(ctx, chunks, savers, j.users.save,
-		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts}))
+		dispatcher.WithTimeout(dbTimeout),
+		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts, Base: 500 * time.Millisecond}))
 }
 
 // leavePending skips a row that has used up its attempts, so that it cannot

@@ -12,8 +12,10 @@ import (
 	"github.com/sluice/sluice/pool"
 )
 
-// pageSize is how many rows are read at a time.
-const pageSize = 500
+const (
+	pageSize  = 500         // rows read at a time
+	dbTimeout = time.Minute // to read a page or save a chunk
+)
 
 // connections describes the pool under the database: one connection for each
 // saver and one for the reader, each pinged before every loan.
@@ -49,7 +51,11 @@ type table struct {
 
 // fromPending is the end of a query for the shard's pending rows.
 func (t *table) fromPending() string {
-	return fmt.Sprintf("FROM users WHERE status = 'pending' AND ABS(id %% %d) = %d", t.shard.of, t.shard.number-1)
+	from := "FROM users WHERE status = 'pending'"
+	if t.shard.of > 1 {
+		from += fmt.Sprintf(" AND ABS(id %% %d) = %d", t.shard.of, t.shard.number-1)
+	}
+	return from
 }
 
 func (t *table) countPending(ctx context.Context) (n int64, err error) {
@@ -91,6 +97,8 @@ func (t *table) pending(ctx context.Context) iter.Seq2[user, error] {
 
 // readPage reads the page that follows the given id, or the first for nil.
 func (t *table) readPage(ctx context.Context, after *int64) ([]user, error) {
+	ctx, cancel := context.WithTimeout(ctx, dbTimeout)
+	defer cancel()
 	query, args := "SELECT id, email, payload "+t.fromPending(), []any{}
 	if after != nil {
 		query, args = query+" AND id > ?", append(args, *after)

@@ -4,6 +4,7 @@ package database
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -62,21 +63,34 @@ func Open(ctx context.Context, file, dsn string, cfg pool.Config) (*DB, error) {
 }
 
 func openFile(ctx context.Context, file string, cfg pool.Config) (*DB, error) {
+	// Made absolute, no name is special: ":memory:" would give each connection a
+	// database of its own.
+	file, err := filepath.Abs(file)
+	if err != nil {
+		return nil, err
+	}
+	// SQLite has one writer at a time. A transaction that asks for the lock as it
+	// begins waits its turn, where one that asks later may be refused outright.
+	dsn := "file:" + url.PathEscape(file) + "?_busy_timeout=5000&_txlock=immediate"
+
 	// The journal mode is stored in the file, so only a new file has it changed.
 	first := "PRAGMA schema_version"
 	if _, err := os.Stat(file); errors.Is(err, fs.ErrNotExist) {
 		first = "PRAGMA journal_mode = WAL"
 	}
+	// This connection bypasses the pool, which would log a failure a second time.
+	direct, err := sql.Open("sqlite", dsn)
+	if err == nil {
+		defer direct.Close()
+		_, err = direct.ExecContext(ctx, first)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot open the SQLite file: %w", err)
+	}
 
-	// SQLite has one writer at a time. A transaction that asks for the lock as it
-	// begins waits its turn, where one that asks later may be refused outright.
-	db, err := sqlpool.Open("sqlite", "file:"+url.PathEscape(file)+"?_busy_timeout=5000&_txlock=immediate", cfg)
+	db, err := sqlpool.Open("sqlite", dsn, cfg)
 	if err != nil {
 		return nil, err
-	}
-	if _, err := db.ExecContext(ctx, first); err != nil {
-		db.Close()
-		return nil, fmt.Errorf("cannot open the SQLite file: %w", err)
 	}
 	return &DB{DB: db, Dialect: SQLite}, nil
 }
