@@ -160,7 +160,7 @@ func (l *line) failLocked(now time.Duration, err error) {
 	l.resuming = nil
 	if l.unsent > now && l.retry == nil {
 		l.retry = time.AfterFunc(maxSleep, l.retryPause)
-		go l.log().Warn("redislimit: a pause has yet to reach the other processes", "key", l.key, "error", err)
+		go func() { l.log().Warn("redislimit: a pause has yet to reach the other processes", "error", err) }()
 	}
 }
 

@@ -86,7 +86,7 @@ func (o *outage) probe() {
 
 func (o *outage) receive(_ any, err error) {
 	if l := o.link; err == nil && l.outage.CompareAndSwap(o, nil) {
-		l.log().Info("redislimit: outage ended", "key", o.key, "lasted", l.now()-o.since)
+		l.log().Info("redislimit: outage ended", "lasted", l.now()-o.since)
 	}
 }
 

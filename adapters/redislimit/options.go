@@ -1,6 +1,7 @@
 package redislimit
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -15,6 +16,7 @@ type Option func(*config) error
 
 type config struct {
 	kind       string // the type being made
+	name       string // for the log, which gets no key of a Keyed: it may be a secret
 	timeout    time.Duration
 	lease      time.Duration
 	maxWaiters int
@@ -23,7 +25,7 @@ type config struct {
 }
 
 func newConfig(kind string, c Client, keyName, key string, opts []Option) (config, error) {
-	cfg := config{kind: kind, timeout: time.Second, lease: 10 * time.Second}
+	cfg := config{kind: kind, name: key, timeout: time.Second, lease: 10 * time.Second}
 	switch {
 	case c == nil:
 		return cfg, errors.New("redislimit: the Client is nil")
@@ -108,10 +110,7 @@ func WithLogger(l *slog.Logger) Option {
 }
 
 func (c *config) log() *slog.Logger {
-	if c.logger == nil {
-		return slog.Default()
-	}
-	return c.logger
+	return cmp.Or(c.logger, slog.Default()).With("limiter", c.kind+" "+c.name)
 }
 
 func (c *config) queueFull(waiting int) bool { return c.maxWaiters > 0 && waiting >= c.maxWaiters }

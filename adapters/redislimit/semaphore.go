@@ -219,6 +219,6 @@ func (s *Semaphore) unlock() {
 		p.cancel(ErrLeaseLost)
 	}
 	if len(revoked) > 0 {
-		s.log().Warn("redislimit: lease lost", "key", s.key, "holders", len(revoked), "cause", why)
+		s.log().Warn("redislimit: lease lost", "holders", len(revoked), "cause", why)
 	}
 }

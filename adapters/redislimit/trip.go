@@ -84,7 +84,7 @@ func (t *trip) end(reply any, err error) {
 	close(t.over)
 	// The outage starts before anyone hears of it, and is logged after.
 	if err != nil && t.link.fail(t.key, err) {
-		defer t.link.log().Warn("redislimit: outage began", "key", t.key, "error", err)
+		defer t.link.log().Warn("redislimit: outage began", "error", err)
 	}
 	t.to.receive(reply, err)
 }

@@ -1,0 +1,172 @@
+package redislimit
+
+// These tests need no server. Those of the limits themselves are in
+// internal/integration/redislimit.
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"math"
+	"math/big"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/time/rate"
+	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/rapidtest"
+	"github.com/sluice/sluice/tokenbucket"
+)
+
+func TestMain(m *testing.M) {
+	slog.SetDefault(slog.New(slog.DiscardHandler))
+	rapidtest.Main(m)
+}
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func errOf[T any](_ T, err error) error { return err }
+
+func nothing(context.Context) error { return nil }
+
+// unused is a Client that no call may reach.
+func unused(t *testing.T) Client {
+	return func(context.Context, ...any) (any, error) {
+		t.Error("the server was contacted")
+		return nil, errors.New("unused")
+	}
+}
+
+// oneToken is a bucket's reply when it has given its last token.
+var oneToken any = string(pack(nil, 1, 0, 0, 0))
+
+func TestConstructorsNameWhatIsWrong(t *testing.T) {
+	c := unused(t)
+	for _, test := range []struct {
+		err  error
+		want string
+	}{
+		{errOf(NewBucket(nil, "k", 1, 1)), "Client is nil"},
+		{errOf(NewBucket(c, "", 1, 1)), "key is empty"},
+		{errOf(NewKeyed(c, "", 1, 1)), "prefix is empty"},
+		{errOf(NewBucket(c, "k", 0, 1)), "rate"},
+		{errOf(NewBucket(c, "k", -1, 1)), "rate"},
+		{errOf(NewBucket(c, "k", rate.Inf, 1)), "rate"},
+		{errOf(NewKeyed(c, "k", rate.Limit(math.NaN()), 1)), "rate"},
+		{errOf(NewBucket(c, "k", 1, 0)), "burst"},
+		{errOf(NewSemaphore(c, "k", 0)), "limit must"},
+		{errOf(NewSemaphore(c, "k", math.MaxInt64)), "limit must"},
+		{errOf(NewSemaphore(c, "k", 1, WithLease(time.Millisecond))), "WithLease needs"},
+		{errOf(NewSemaphore(c, "k", 1, WithLease(math.MaxInt64))), "WithLease needs"},
+		{errOf(NewSemaphore(c, "k", 1, WithTimeout(0))), "WithTimeout needs"},
+		{errOf(NewSemaphore(c, "k", 1, WithTimeout(math.MaxInt64))), "WithTimeout needs"},
+		{errOf(NewSemaphore(c, "k", 1, WithMaxWaiters(-1))), "WithMaxWaiters needs"},
+		{errOf(NewBucket(c, "k", 1, 1, WithLease(time.Second))), "WithLease does not apply to a Bucket"},
+		{errOf(NewKeyed(c, "k", 1, 1, WithFallback(tokenbucket.New(1, 1)))), "WithFallback does not apply to a Keyed"},
+		{errOf(NewKeyed(c, "k", 1, 1, WithMaxWaiters(1))), "WithMaxWaiters does not apply to a Keyed"},
+	} {
+		if test.err == nil || !strings.HasPrefix(test.err.Error(), "redislimit: ") || !strings.Contains(test.err.Error(), test.want) {
+			t.Errorf("got %v; want an error that says %q", test.err, test.want)
+		}
+	}
+}
+
+func TestWhatIsPlainHereNeedsNoTrip(t *testing.T) {
+	c, ctx := unused(t), t.Context()
+	b, k, s := must(NewBucket(c, "k", 1, 2)), must(NewKeyed(c, "k", 1, 2)), must(NewSemaphore(c, "k", 2))
+	cancelled, cancel := context.WithCancel(ctx)
+	cancel()
+	b.PauseFor(0)
+	for i, test := range []struct{ got, want error }{
+		{b.WaitN(ctx, 3), sluice.ErrTooLarge},
+		{s.Do(ctx, 3, nothing), sluice.ErrTooLarge},
+		{s.Do(ctx, 0, nothing), nil},
+		{s.Do(cancelled, 0, nothing), context.Canceled},
+		{b.WaitN(cancelled, 1), context.Canceled},
+		{b.Resume(cancelled), context.Canceled},
+		{errOf(k.TryTake(cancelled, "ann", 1)), context.Canceled},
+	} {
+		if !errors.Is(test.got, test.want) {
+			t.Errorf("case %d: got %v, want %v", i, test.got, test.want)
+		}
+	}
+
+	for i, negative := range []func() error{
+		func() error { return b.WaitN(ctx, -1) },
+		func() error { return errOf(k.TryTake(ctx, "ann", -1)) },
+		func() error { return s.Do(ctx, -1, nothing) },
+	} {
+		func() {
+			defer func() {
+				if p, _ := recover().(string); !strings.HasPrefix(p, "redislimit: negative") {
+					t.Errorf("case %d: the panic is %q", i, p)
+				}
+			}()
+			t.Errorf("case %d returned %v", i, negative())
+		}()
+	}
+	if len(k.lines) > 0 {
+		t.Errorf("the Keyed still has %d keys", len(k.lines))
+	}
+}
+
+func TestPlanIsJustBelowTheRateAndExactInDoubles(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		r := rapid.Float64Range(1, 10).Draw(t, "digits") * math.Pow10(rapid.IntRange(-8, 11).Draw(t, "power"))
+		p := must(newPlan(rate.Limit(r), 1))
+		ratio, _ := new(big.Rat).Quo(big.NewRat(p.gain*1e6, p.per), new(big.Rat).SetFloat64(r)).Float64()
+		if ratio > 1+1e-15 || ratio < 1-1e-6 || float64(p.gain+1)*float64(p.per) > 1<<52 {
+			t.Fatalf("%+v is %v of the rate", p, ratio)
+		}
+	})
+}
+
+func TestDelayNeverOverflows(t *testing.T) {
+	if d := must(newPlan(minRate, 1)).delay(balance{pause: micros(maxPause)}, 1e30); d != maxDelay {
+		t.Errorf("got %v", d)
+	}
+}
+
+func TestPollsSlowDownWithTheQueue(t *testing.T) {
+	const ms = time.Millisecond
+	for _, test := range []struct {
+		still  time.Duration
+		rivals int64
+		want   time.Duration
+	}{{0, 0, 2 * ms}, {160 * ms, 0, 10 * ms}, {160 * ms, 2, 30 * ms}, {0, 1000, 100 * ms}, {never, 1000, 100 * ms}} {
+		if got := pollDelay(test.still, test.rivals); got != test.want {
+			t.Errorf("%+v: got %v", test, got)
+		}
+	}
+}
+
+func TestOddReplyIsAnErrorAndAdmitsNothing(t *testing.T) {
+	for _, reply := range []any{nil, int64(1), "OK", []byte(oneToken.(string)), []any{int64(1)}} {
+		c := func(context.Context, ...any) (any, error) { return reply, nil }
+		for _, err := range []error{
+			must(NewBucket(c, "k", 1, 1, WithTimeout(time.Hour))).WaitN(t.Context(), 1),
+			must(NewSemaphore(c, "k", 1, WithTimeout(time.Hour))).Do(t.Context(), 1, nothing),
+		} {
+			if err == nil || !strings.Contains(err.Error(), "the Client returned an unexpected") {
+				t.Errorf("for the reply %#v: got %v", reply, err)
+			}
+		}
+	}
+}
+
+// Callers who share a trip share these too.
+func TestAllocationsOfATrip(t *testing.T) {
+	c := func(context.Context, ...any) (any, error) { return oneToken, nil }
+	b := must(NewBucket(c, "k", 1, 1, WithTimeout(time.Hour)))
+	if n := testing.AllocsPerRun(200, func() { must(b.TryTake(t.Context(), 1)) }); n > 8 {
+		t.Errorf("%v allocations", n)
+	}
+}
