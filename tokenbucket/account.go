@@ -108,8 +108,11 @@ func (a *account) fullAt(now time.Duration) time.Duration {
 	}
 	p := b.lock()
 	defer b.unlock()
-	if b.level.full(b.now) { // and so lock has served everyone
+	switch {
+	case b.level.full(b.now): // and so lock has served everyone
 		return now
+	case !b.credit.isZero(): // which may yet go into the bucket
+		return b.now + 1
 	}
 	return b.level.fullAt(p)
 }

@@ -40,6 +40,10 @@ func (l *level) advance(p *plan, now time.Duration) (spilt uint128) {
 
 func (l *level) paused(now time.Duration) bool { return l.at > now }
 
+func (l *level) held(p *plan) uint128 { return p.capacity().minus(l.lack) }
+
+func (l *level) debt(p *plan) uint128 { return l.lack.minus(p.capacity()) }
+
 func (l *level) full(now time.Duration) bool { return l.lack.isZero() && !l.paused(now) }
 
 // fullAt returns when the bucket will be full if left alone. It needs no advance.
@@ -50,10 +54,10 @@ func (l *level) spend(p *plan, now time.Duration, price uint128) bool {
 	if l.paused(now) {
 		return false
 	}
-	lack := l.lack.plus(price)
 	if p.unlimited() {
 		return true
 	}
+	lack := l.lack.plus(price)
 	if lack.exceeds(p.capacity()) {
 		return false
 	}
@@ -79,7 +83,7 @@ func (l *level) decision(p *plan, now time.Duration, n int, ahead uint128, ok bo
 	case p.unlimited():
 		d.Remaining = math.MaxInt
 	default:
-		whole, _ := p.capacity().minus(l.lack.plus(ahead)).divide(p.cost)
+		whole, _ := l.held(p).minus(ahead).divide(p.cost)
 		d.Remaining = int(whole.lo)
 	}
 	switch {
@@ -93,7 +97,7 @@ func (l *level) decision(p *plan, now time.Duration, n int, ahead uint128, ok bo
 }
 
 func (l *level) tokens(p *plan) float64 {
-	held, debt := p.capacity().minus(l.lack), l.lack.minus(p.capacity())
+	held, debt := l.held(p), l.debt(p)
 	whole, rest := held.plus(debt).divide(p.cost) // one of the two is zero
 	tokens := whole.float64() + float64(rest)/float64(p.cost)
 	if debt.isZero() {
@@ -107,9 +111,7 @@ func (l *level) charge(p *plan, n int) { l.lack = l.lack.plus(p.price(n)).atMost
 func (l *level) refund(p *plan, n int) { l.lack = l.lack.minus(p.price(n)) }
 
 func (l *level) pause(p *plan, now, d time.Duration) {
-	if p.capacity().exceeds(l.lack) {
-		l.lack = p.capacity()
-	}
+	l.lack = l.lack.plus(l.held(p))
 	l.at = max(l.at, later(now, d))
 }
 
@@ -117,7 +119,7 @@ func (l *level) resume(now time.Duration) { l.at = now }
 
 // convert restates the tokens or the debt in the units of another plan.
 func (l *level) convert(from, to *plan) {
-	held := from.capacity().minus(l.lack).scale(to.cost, from.cost, 0)
-	debt := l.lack.minus(from.capacity()).scale(to.cost, from.cost, from.cost-1)
+	held := l.held(from).scale(to.cost, from.cost, 0)
+	debt := l.debt(from).scale(to.cost, from.cost, from.cost-1)
 	l.lack = to.capacity().minus(held).plus(debt).atMost(ceiling())
 }

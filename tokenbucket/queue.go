@@ -76,13 +76,15 @@ func (b *Bucket) serveLocked(p *plan) {
 }
 
 // spendLocked takes n tokens for a caller of WaitN. The credit goes first, since
-// it lapses.
+// it lapses: on any debt, and then on the tokens.
 func (b *Bucket) spendLocked(p *plan, n int) bool {
-	price := p.price(n)
-	if !b.level.spend(p, b.now, price.minus(b.credit)) {
+	price, debt, lv := p.price(n), b.level.debt(p), b.level
+	lv.lack = lv.lack.minus(debt.atMost(b.credit))
+	credit := b.credit.minus(debt)
+	if !lv.spend(p, b.now, price.minus(credit)) {
 		return false
 	}
-	b.credit = b.credit.minus(price)
+	b.level, b.credit = lv, credit.minus(price)
 	return true
 }
 

@@ -1,0 +1,217 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/sluice/sluice/bench/internal/workload"
+	"github.com/sluice/sluice/tokenbucket"
+)
+
+func BenchmarkBucketAllow(b *testing.B) {
+	workload.RateAllow(b, "sluice", func(c workload.RateCase) func() bool {
+		return tokenbucket.New(rate.Limit(c.Rate), c.Burst).Allow
+	})
+	workload.RateAllow(b, "xtime", func(c workload.RateCase) func() bool {
+		return rate.NewLimiter(rate.Limit(c.Rate), c.Burst).Allow
+	})
+}
+
+// BenchmarkBucketFloor is what an exact limiter cannot do without: a clock
+// reading, and to admit, one atomic write.
+func BenchmarkBucketFloor(b *testing.B) {
+	workload.RateAllow(b, "floor", func(c workload.RateCase) func() bool {
+		epoch, word := time.Now(), new(atomic.Int64)
+		return func() bool {
+			now := time.Since(epoch)
+			if c.Admits {
+				word.Add(int64(now))
+			}
+			return c.Admits
+		}
+	})
+}
+
+func BenchmarkBucketTryTake(b *testing.B) {
+	workload.RateAllow(b, "sluice", func(c workload.RateCase) func() bool {
+		bucket := tokenbucket.New(rate.Limit(c.Rate), c.Burst)
+		return func() bool { return bucket.TryTake(1).OK }
+	})
+	workload.RateAllow(b, "xtime", func(c workload.RateCase) func() bool {
+		limiter := rate.NewLimiter(rate.Limit(c.Rate), c.Burst)
+		return func() bool { // the way to learn the delay
+			now := time.Now()
+			r := limiter.ReserveN(now, 1)
+			if r.DelayFrom(now) == 0 {
+				return true
+			}
+			r.CancelAt(now)
+			return false
+		}
+	})
+}
+
+func BenchmarkBucketWaitReady(b *testing.B) {
+	for _, goroutines := range []int{1, 64} {
+		b.Run(fmt.Sprintf("goroutines=%d/impl=sluice", goroutines), func(b *testing.B) {
+			workload.RateWaits(b, goroutines, tokenbucket.New(1e9, 1e6).Wait)
+		})
+		b.Run(fmt.Sprintf("goroutines=%d/impl=xtime", goroutines), func(b *testing.B) {
+			workload.RateWaits(b, goroutines, rate.NewLimiter(1e9, 1e6).Wait)
+		})
+	}
+}
+
+func BenchmarkBucketPace(b *testing.B) {
+	workload.RatePace(b, "sluice", func(perSecond int) func(context.Context) error {
+		return tokenbucket.New(rate.Limit(perSecond), 1).Wait
+	})
+	workload.RatePace(b, "xtime", func(perSecond int) func(context.Context) error {
+		return rate.NewLimiter(rate.Limit(perSecond), 1).Wait
+	})
+}
+
+// BenchmarkBucketCancel times joining a queue and being cancelled out of it.
+func BenchmarkBucketCancel(b *testing.B) {
+	for _, waiters := range []int64{10, 100_000} {
+		bucket := tokenbucket.New(rate.Every(time.Hour), 1)
+		bucket.Allow()
+		awaitQueue := func(n int64) {
+			for bucket.Stats().Waiting < n {
+				runtime.Gosched()
+			}
+		}
+		var crowd sync.WaitGroup
+		crowdCtx, disperse := context.WithCancel(b.Context())
+		b.Run(fmt.Sprintf("waiters=%d/impl=sluice", waiters), func(b *testing.B) {
+			for range waiters {
+				crowd.Go(func() { _ = bucket.Wait(crowdCtx) })
+			}
+			awaitQueue(waiters)
+			runtime.GC()
+			done := make(chan error)
+			for b.Loop() {
+				ctx, cancel := context.WithCancel(context.Background())
+				go func() { done <- bucket.Wait(ctx) }()
+				awaitQueue(waiters + 1)
+				cancel()
+				if <-done == nil {
+					b.Fatal("a cancelled wait succeeded")
+				}
+			}
+		})
+		disperse()
+		crowd.Wait()
+	}
+}
+
+func BenchmarkBucketCall(b *testing.B) {
+	ours, theirs := tokenbucket.New(1e9, 1e6), rate.NewLimiter(1e9, 1e6)
+	var flip rate.Limit
+	for _, c := range []struct {
+		name string
+		call func()
+	}{
+		{"call=New/impl=sluice", func() { ours = tokenbucket.New(1e9, 1e6) }},
+		{"call=New/impl=xtime", func() { theirs = rate.NewLimiter(1e9, 1e6) }},
+		{"call=Stats/impl=sluice", func() { ours.Stats() }},
+		{"call=Stats/impl=xtime", func() { theirs.Tokens() }},
+		{"call=Charge/impl=sluice", func() { ours.Charge(1) }},
+		{"call=Charge/impl=xtime", func() { theirs.Reserve() }},
+		{"call=SetRate/impl=sluice", func() { flip = 1 - flip; ours.SetRate(100+flip, 1e6) }},
+		{"call=SetRate/impl=xtime", func() { flip = 1 - flip; theirs.SetLimit(100 + flip); theirs.SetBurst(1e6) }},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				c.call()
+			}
+		})
+	}
+}
+
+// endless reads and writes without touching the bytes.
+type endless struct{}
+
+func (endless) Read(p []byte) (int, error) { return len(p), nil }
+
+func BenchmarkBucketIO(b *testing.B) {
+	const bytesPerSecond, burst = 1e13, 1 << 30 // never reached
+	for _, size := range []int{64, 32 << 10} {
+		limiter := rate.NewLimiter(bytesPerSecond, burst)
+		byHand := func(p []byte) (int, error) { return len(p), limiter.WaitN(b.Context(), len(p)) }
+		for _, c := range []struct {
+			op, impl string
+			move     func([]byte) (int, error)
+		}{
+			{"Read", "sluice", tokenbucket.NewReader(b.Context(), endless{}, tokenbucket.New(bytesPerSecond, burst)).Read},
+			{"Read", "xtime", byHand},
+			{"Write", "sluice", tokenbucket.NewWriter(b.Context(), io.Discard, tokenbucket.New(bytesPerSecond, burst)).Write},
+			{"Write", "xtime", byHand},
+		} {
+			b.Run(fmt.Sprintf("op=%s/size=%d/impl=%s", c.op, size, c.impl), func(b *testing.B) {
+				p := make([]byte, size)
+				b.ReportAllocs()
+				for b.Loop() {
+					if _, err := c.move(p); err != nil {
+						b.Fatal(err)
+					}
+				}
+			})
+		}
+	}
+}
+
+func BenchmarkKeyedAllow(b *testing.B) {
+	hourly := rate.Every(time.Hour)
+	workload.RateKeyed(b, "sluice", func(_ *testing.B, burst int) func(string) bool {
+		return tokenbucket.NewKeyed[string](hourly, burst).Allow
+	})
+	workload.RateKeyed(b, "sluicefunc", func(_ *testing.B, burst int) func(string) bool {
+		return tokenbucket.NewKeyedFunc(func(string) (rate.Limit, int) { return hourly, burst }).Allow
+	})
+	workload.RateKeyed(b, "xtime", func(_ *testing.B, burst int) func(string) bool {
+		var mu sync.Mutex
+		limiters := map[string]*rate.Limiter{}
+		return func(key string) bool {
+			mu.Lock()
+			l := limiters[key]
+			if l == nil {
+				l = rate.NewLimiter(hourly, burst)
+				limiters[key] = l
+			}
+			mu.Unlock()
+			return l.Allow()
+		}
+	})
+}
+
+// BenchmarkKeyedFlood times calls that each bring a new key to a table at its
+// cap, where the old keys have refilled or have not.
+func BenchmarkKeyedFlood(b *testing.B) {
+	for _, size := range []int{1000, 1_000_000} {
+		for _, r := range []rate.Limit{1e9, rate.Every(time.Hour)} {
+			b.Run(fmt.Sprintf("keys=%d/refilled=%v/impl=sluice", size, r > 1), func(b *testing.B) {
+				k := tokenbucket.NewKeyed[int](r, 1, tokenbucket.WithMaxKeys(size))
+				key := 0
+				for ; key <= size; key++ {
+					k.Allow(key)
+				}
+				b.ReportAllocs()
+				for b.Loop() {
+					if key++; k.Allow(key) != (r > 1) {
+						b.Fatalf("key %d got the other answer", key)
+					}
+				}
+			})
+		}
+	}
+}
