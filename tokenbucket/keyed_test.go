@@ -1,0 +1,233 @@
+package tokenbucket
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+	"weak"
+
+	"golang.org/x/time/rate"
+	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice"
+)
+
+// The larger caps give each shard several pages.
+func TestOnlyLiveKeysKeepANewOneOut(t *testing.T) {
+	for _, maxKeys := range []int{1, 5, 300, 9000} {
+		synctest.Test(t, func(t *testing.T) {
+			const burst = 4 // at one a second
+			k, random := NewKeyed[int](1, burst, WithMaxKeys(maxKeys)), rand.New(rand.NewPCG(1, 2))
+			lack, refusals := map[int]int{}, int64(0)
+			for range 8 {
+				for range maxKeys + 20 {
+					key, n := random.IntN(3*maxKeys), 1+random.IntN(burst)
+					if random.IntN(8) == 0 {
+						k.Refund(key, n)
+						if lack[key] -= n; lack[key] <= 0 {
+							delete(lack, key)
+						}
+						continue
+					}
+					d := k.TryTake(key, n)
+					if lack[key] == 0 && len(lack) == maxKeys {
+						refusals++
+						equal(t, "refused for a while", !d.OK && d.RetryAfter > 0 && d.RetryAfter <= burst*time.Second, true)
+						continue
+					}
+					equal(t, "OK", d.OK, lack[key]+n <= burst)
+					if d.OK {
+						lack[key] += n
+					}
+					equal(t, "Remaining", d.Remaining, burst-lack[key])
+				}
+				time.Sleep(time.Second)
+				for key := range lack {
+					if lack[key]--; lack[key] == 0 {
+						delete(lack, key)
+					}
+				}
+			}
+			equal(t, "KeysRefused", k.Stats().KeysRefused, refusals)
+			equal(t, "within the cap", k.Stats().Keys <= int64(maxKeys) && refusals > 0, true)
+		})
+	}
+}
+
+func TestNewKeyAtTheCapIsRefusedWithAFiniteDelay(t *testing.T) {
+	for r, want := range map[rate.Limit]time.Duration{0.5: 2 * time.Second, 0: time.Minute} {
+		synctest.Test(t, func(t *testing.T) {
+			k := NewKeyed[string](r, 1, WithMaxKeys(1))
+			k.Allow("old")
+			equal(t, "Allow", k.Allow("new"), false)
+			equal(t, "TryTake", k.TryTake("new", 1), Decision{RetryAfter: want})
+			equal(t, "reading needs no place", k.TryTake("new", 0), Decision{OK: true, Remaining: 1})
+			err := k.Wait(t.Context(), "new")
+			is(t, err, sluice.ErrOverloaded)
+			equal(t, "text", err.Error(), "tokenbucket: overloaded: no room for a new key (1 in use)")
+			delay, _ := sluice.RetryAfter(err)
+			equal(t, "RetryAfter", delay, want)
+			k.Charge("new", 1)
+			equal(t, "Stats", k.Stats(), KeyedStats{Keys: 1, KeysRefused: 4, Rejected: 1})
+		})
+	}
+	equal(t, "default cap", NewKeyed[int](1, 1).maxKeys, 1<<20)
+}
+
+func TestIdleKeysAreForgottenOnceFullAndTheirMemoryFreed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := NewKeyed[int](1, 1)
+		for key := range 5000 {
+			k.Allow(key)
+		}
+		is(t, k.Wait(t.Context(), 0), nil)
+		k.Charge(1, 3600)
+		k.PauseFor(2, time.Hour)
+		for _, want := range []int{2, 0} {
+			time.Sleep(31 * time.Minute)
+			synctest.Wait()
+			equal(t, "Keys", k.Stats().Keys, int64(want))
+			rows := 0
+			for i := range k.shards {
+				k.shards[i].mu.Lock()
+				rows += cap(k.shards[i].rows)
+				k.shards[i].mu.Unlock()
+			}
+			equal(t, "few rows kept", rows <= 8*want, true)
+		}
+		equal(t, "next sweep", k.sweeper.at.Load(), int64(forever))
+	})
+}
+
+func TestDroppedKeyedIsCollectedDespiteItsTimer(t *testing.T) {
+	k := NewKeyed[int](Per(1, day), 1)
+	k.Allow(1)
+	ref := weak.Make(k)
+	runtime.GC()
+	equal(t, "Keyed", ref.Value(), nil)
+}
+
+func TestChangedPlanReachesABusyKeyWithinASecond(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		asks, r := 0, rate.Limit(10)
+		k := NewKeyedFunc(func(string) (rate.Limit, int) { asks++; return r, 1 })
+		for _, want := range []int{10, 100, 1000} {
+			r = rate.Limit(want)
+			admitted := 0
+			for range 1000 {
+				if k.Allow("a") {
+					admitted++
+				}
+				time.Sleep(ms)
+			}
+			equal(t, "admitted", admitted, want)
+		}
+		equal(t, "asks", asks, 3)
+	})
+}
+
+func TestChangedPlanKeepsTokensUnlessFull(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		burst := 5
+		k := NewKeyedFunc(func(string) (rate.Limit, int) { return 1, burst })
+		k.TryTake("full", 1)
+		k.TryTake("low", 5)
+		burst = 50
+		time.Sleep(time.Second)
+		equal(t, "full", k.TryTake("full", 0).Remaining, 50)
+		equal(t, "low", k.TryTake("low", 0).Remaining, 1)
+	})
+}
+
+func TestChangedPlanReachesWaitersWhenNobodyCalls(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var r atomic.Int64
+		k := NewKeyedFunc(func(string) (rate.Limit, int) {
+			if r.Load() < 0 {
+				panic("no plan")
+			}
+			return rate.Limit(r.Load()), 1
+		})
+		wait := func(ctx context.Context) error { return k.Wait(ctx, "a") }
+		k.Allow("a")
+		c := start(t.Context(), wait)
+		time.Sleep(time.Minute + 500*ms)
+		r.Store(10)
+		equal(t, "wait", timed(func() { is(t, <-c.result, nil) }), 600*ms)
+
+		k.PauseFor("a", time.Hour)
+		r.Store(-1)
+		equal(t, "error", fmt.Sprint(wait(t.Context())), "tokenbucket: the limit function panicked: no plan")
+	})
+}
+
+func TestLimitFunctionRunsOutsideLocksAndBeforeTheGrant(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var k *Keyed[int]
+	k = NewKeyedFunc(func(key int) (rate.Limit, int) {
+		k.Refund(key, 1)
+		cancel()
+		return 0, 1
+	})
+	is(t, k.Wait(ctx, 1), context.Canceled)
+	equal(t, "Allow", k.Allow(1), true)
+}
+
+func TestKeysRacingForPlacesKeepTheirLimits(t *testing.T) {
+	const keys, maxKeys = 12, 8
+	k := NewKeyed[int](0, 1, WithMaxKeys(maxKeys))
+	var holders [keys]atomic.Int32
+	together(maxKeys, func(g int) {
+		for i := range 2000 {
+			key := (g + i) % keys
+			ctx, cancel := context.WithCancel(t.Context())
+			if i%4 == 0 {
+				go cancel()
+			}
+			if k.Wait(ctx, key) == nil {
+				if holders[key].Add(1) != 1 || k.Stats().Keys > maxKeys {
+					t.Errorf("key %d's one token is held twice, or the cap is broken: %+v", key, k.Stats())
+				}
+				runtime.Gosched()
+				holders[key].Add(-1)
+				k.Refund(key, 1)
+			}
+			cancel()
+		}
+	})
+	equal(t, "Waiting", k.Stats().Waiting, 0)
+}
+
+func TestTableFollowsAMap(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		var tab table[uint32, int]
+		model := map[uint32]int{}
+		hash := func(key uint32) uint32 { return ^(key % 5 << 29) } // many collisions
+		t.Repeat(map[string]func(*rapid.T){
+			"toggle": func(t *rapid.T) {
+				key := rapid.Uint32Max(20).Draw(t, "key")
+				if i := tab.find(hash(key), key); i >= 0 {
+					tab.remove(i)
+					delete(model, key)
+				} else {
+					model[key] = rapid.Int().Draw(t, "value")
+					tab.add(hash(key), key, model[key])
+				}
+			},
+			"shrink": func(*rapid.T) { tab.shrink() },
+			"": func(t *rapid.T) {
+				for key := range uint32(21) {
+					want, ok := model[key]
+					if i := tab.find(hash(key), key); ok != (i >= 0) || ok && tab.rows[i].value != want {
+						t.Fatalf("key %d: found row %d, want it present: %v", key, i, ok)
+					}
+				}
+			},
+		})
+	})
+}
