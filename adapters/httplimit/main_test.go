@@ -2,6 +2,7 @@ package httplimit_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -197,8 +198,8 @@ func unreachable(t *testing.T) http.Handler {
 func stream(t *testing.T, more <-chan struct{}) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		hello(w, r)
-		if err := http.NewResponseController(w).Flush(); err != nil {
-			t.Error(err)
+		if err := http.NewResponseController(w).Flush(); errors.Is(err, http.ErrNotSupported) {
+			t.Error(err) // any other is a client that has already hung up
 		}
 		select {
 		case <-more:

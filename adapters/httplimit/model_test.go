@@ -5,7 +5,7 @@ import (
 	"io"
 	"net/http"
 	"slices"
-	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -26,17 +26,12 @@ type call struct {
 	want  state
 	since time.Time
 
-	mu     sync.Mutex
-	got    state
+	got    atomic.Value // a state
 	cancel context.CancelFunc
 	finish chan bool // whether to end the unusual way
 }
 
-func (c *call) is(s state) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.got = s
-}
+func (c *call) is(s state) { c.got.Store(s) }
 
 // A model is a line of calls, the first few of which hold a slot.
 type model struct {
@@ -74,7 +69,8 @@ func (m *model) check(t *rapid.T, run func(context.Context, sluice.Gate, *call))
 	t.Repeat(map[string]func(*rapid.T){
 		"arrive": func(*rapid.T) {
 			ctx, cancel := context.WithCancel(context.Background())
-			c := &call{want: queued, got: queued, since: time.Now(), cancel: cancel, finish: make(chan bool)}
+			c := &call{want: queued, since: time.Now(), cancel: cancel, finish: make(chan bool)}
+			c.is(queued)
 			m.calls = append(m.calls, c)
 			go run(ctx, gate, c)
 		},
@@ -105,8 +101,8 @@ func (m *model) check(t *rapid.T, run func(context.Context, sluice.Gate, *call))
 				}
 			}
 			for i, c := range m.calls {
-				if c.got != c.want {
-					t.Fatalf("call %d is %s, want %s", i, c.got, c.want)
+				if got := c.got.Load(); got != c.want {
+					t.Fatalf("call %d is %s, want %s", i, got, c.want)
 				}
 			}
 			if s := sem.Stats(); int(s.InUse) != len(m.in(holding)) || int(s.Waiting) != len(m.in(queued)) {
