@@ -23,6 +23,13 @@ func TestOverloadedPoolKeepsItsThroughputAndItsResources(t *testing.T) {
 func TestWorkCutShortByOverloadCostsResourcesOnlyAtTheOnset(t *testing.T) { overload(t, 0, take, 16) }
 
 func TestSheddingStartsOnlyAfterALateLoanIsSpoiltAndThenLapses(t *testing.T) {
+	t.Run("by Discard", func(t *testing.T) { shedding(t, func(_ *rig, l pool.Lease[int]) { l.Discard() }) })
+	t.Run("by Reset", func(t *testing.T) {
+		shedding(t, func(r *rig, l pool.Lease[int]) { r.on("Reset", only(l.Value(), fail)); l.Release() })
+	})
+}
+
+func shedding(t *testing.T, ruin func(*rig, pool.Lease[int])) {
 	bubble(t, pool.Config{MaxSize: 1}, func(t *testing.T, r *rig) {
 		held := r.get(1)
 		// pass hands the resource, after a wait, to a caller with 10 ms, who
@@ -43,7 +50,7 @@ func TestSheddingStartsOnlyAfterALateLoanIsSpoiltAndThenLapses(t *testing.T) {
 		spoil := func(wait, hold time.Duration) {
 			matches(t, pass(wait, true), nil)
 			time.Sleep(hold)
-			held.Discard()
+			ruin(r, held)
 			held, _ = r.Acquire(t.Context())
 		}
 
@@ -249,23 +256,30 @@ func TestFastAndSlowPathsLoseNothingBetweenThem(t *testing.T) {
 }
 
 func TestOfTwoReleasesAtOnceOnlyOneCounts(t *testing.T) {
-	leases := make([]pool.Lease[*token], 2000)
-	p := plainPool(t, pool.Config{MaxSize: len(leases)})
-	for range 10 {
-		for i := range leases {
-			leases[i], _ = p.Acquire(t.Context())
+	p := plainPool(t, pool.Config{MaxSize: 1})
+	var current atomic.Pointer[pool.Lease[*token]]
+	var finished atomic.Bool
+	current.Store(new(pool.Lease[*token]))
+	var rival sync.WaitGroup
+	defer rival.Wait()
+	defer finished.Store(true)
+	rival.Go(func() {
+		for i := 1; !finished.Load(); i++ {
+			if current.Load().Release(); i%1000 == 0 {
+				runtime.Gosched()
+			}
 		}
-		// The one behind has nothing to do, and so soon catches up.
-		var wg sync.WaitGroup
-		for range 2 {
-			wg.Go(func() {
-				for _, l := range leases {
-					l.Release()
-				}
-			})
+	})
+	for i := range 20000 {
+		l, err := p.Acquire(t.Context())
+		matches(t, err, nil)
+		current.Store(&l)
+		for range i % 1000 { // sweeps the moment at which the rival comes
 		}
-		wg.Wait()
-		equal(t, "Idle", p.Stats().Idle, int64(len(leases)))
+		l.Release()
+		if idle := p.Stats().Idle; idle > 1 {
+			t.Fatalf("one resource is idle %d times", idle)
+		}
 	}
 }
 
