@@ -4,7 +4,9 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	xsync "golang.org/x/sync/semaphore"
 
@@ -80,5 +82,114 @@ func BenchmarkSemaphoreQueue(b *testing.B) {
 		eachGate(b, fmt.Sprintf("goroutines=%d/limit=4", goroutines), 4, func(b *testing.B, g gate) {
 			cycle(b, g, goroutines, 1, true)
 		})
+	}
+}
+
+// The limit is too wide for the fast path's word, as a memory budget is.
+func BenchmarkSemaphoreBudget(b *testing.B) {
+	const limit, weight = 64 << 30, 1 << 20
+	b.Run("impl=sluice", func(b *testing.B) { cycle(b, semaphore.NewWeighted(limit), 1, weight, false) })
+	b.Run("impl=xsync", func(b *testing.B) { cycle(b, xsync.NewWeighted(limit), 1, weight, false) })
+}
+
+// The queue keeps an alarm set, and nobody waits long enough to be shed.
+func BenchmarkSemaphoreQueueShedding(b *testing.B) {
+	b.Run("impl=sluice", func(b *testing.B) {
+		cycle(b, semaphore.NewWeighted(4, semaphore.WithShedding(time.Minute, time.Minute)), 64, 1, true)
+	})
+}
+
+func BenchmarkSemaphoreTry(b *testing.B) {
+	for _, goroutines := range []int{1, 64} {
+		for _, c := range []struct {
+			outcome string
+			limit   int64
+		}{{"admit", 1000}, {"refuse", 1}} {
+			eachGate(b, fmt.Sprintf("outcome=%s/goroutines=%d", c.outcome, goroutines), c.limit, func(b *testing.B, g gate) {
+				g.TryAcquire(1)
+				workload.Parallel(b, goroutines, func(_, n int) {
+					for range n {
+						if g.TryAcquire(1) {
+							g.Release(1)
+						}
+					}
+				})
+			})
+		}
+	}
+}
+
+func BenchmarkSemaphoreDo(b *testing.B) {
+	run := func(b *testing.B, do func(context.Context, int64, func(context.Context) error) error) {
+		ctx := b.Context()
+		b.ReportAllocs()
+		for b.Loop() {
+			if err := do(ctx, 1, func(context.Context) error { return nil }); err != nil {
+				b.Fatal(err)
+			}
+		}
+	}
+	b.Run("impl=sluice", func(b *testing.B) { run(b, semaphore.NewWeighted(8).Do) })
+	b.Run("impl=xsync", func(b *testing.B) {
+		s := xsync.NewWeighted(8)
+		run(b, func(ctx context.Context, n int64, fn func(context.Context) error) error {
+			if err := s.Acquire(ctx, n); err != nil {
+				return err
+			}
+			defer s.Release(n)
+			return fn(ctx)
+		})
+	})
+}
+
+func BenchmarkSemaphoreEnter(b *testing.B) {
+	run := func(b *testing.B, enter func(context.Context, int64) (context.Context, func(error), error)) {
+		ctx := b.Context()
+		b.ReportAllocs()
+		for b.Loop() {
+			_, leave, err := enter(ctx, 1)
+			if err != nil {
+				b.Fatal(err)
+			}
+			leave(nil)
+		}
+	}
+	b.Run("impl=sluice", func(b *testing.B) { run(b, semaphore.NewWeighted(8).Enter) })
+	b.Run("impl=xsync", func(b *testing.B) { run(b, xsyncGate{xsync.NewWeighted(8)}.Enter) })
+}
+
+// xsyncGate is the least that makes x/sync's semaphore a sluice.Gate.
+type xsyncGate struct{ *xsync.Weighted }
+
+func (g xsyncGate) Enter(ctx context.Context, n int64) (context.Context, func(error), error) {
+	if err := g.Acquire(ctx, n); err != nil {
+		return nil, nil, err
+	}
+	var left atomic.Bool
+	return ctx, func(error) {
+		if !left.Swap(true) {
+			g.Release(n)
+		}
+	}, nil
+}
+
+func BenchmarkSemaphoreNew(b *testing.B) {
+	run := func(b *testing.B, create func() gate) {
+		b.ReportAllocs()
+		for b.Loop() {
+			create()
+		}
+	}
+	b.Run("impl=sluice", func(b *testing.B) { run(b, func() gate { return semaphore.NewWeighted(8) }) })
+	b.Run("impl=xsync", func(b *testing.B) { run(b, func() gate { return xsync.NewWeighted(8) }) })
+	b.Run("impl=chan", func(b *testing.B) { run(b, func() gate { return make(chanGate, 8) }) })
+}
+
+// The floor is the two swaps that taking and giving back cannot do without.
+func BenchmarkSemaphoreFloor(b *testing.B) {
+	var word atomic.Int64
+	for b.Loop() {
+		word.CompareAndSwap(word.Load(), 1)
+		word.CompareAndSwap(word.Load(), 0)
 	}
 }
