@@ -14,7 +14,8 @@ import (
 //
 // Only the [pool.Config] sizes and ages the connections. SetMaxOpenConns,
 // SetMaxIdleConns, SetConnMaxLifetime and SetConnMaxIdleTime have no effect, on
-// either handle.
+// either handle. At worst, a SetMaxOpenConns made while that many connections are
+// borrowed holds callers back for 100ms, once.
 //
 // Close, on either handle, fails waiting callers with [sluice.ErrClosed] and
 // closes the idle connections. It does not wait for the borrowed ones, which are

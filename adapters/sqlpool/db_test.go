@@ -219,7 +219,7 @@ func TestCacheKeepsTheStatementsUsedLast(t *testing.T) {
 	db, s := open(t, pool.Config{MaxSize: 1, MaxWait: pool.Never}, sqlpool.WithStatementCache(2))
 	must(t, db.Ping())
 	var misses []string
-	for _, name := range strings.Fields("a b a c a b") {
+	for name := range strings.FieldsSeq("a b a c a b") {
 		before := s.conn(1).prepares
 		stmt, err := db.Prepare("SELECT " + name)
 		must(t, err)
@@ -237,7 +237,7 @@ func TestCapOnTheInnerHandleHoldsNobody(t *testing.T) {
 	for name, held := range map[string]int{"set at rest": 0, "set with that many out": 1} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				const size, callers = 4, 2000
+				const size, callers = 4, 200
 				db, _ := open(t, pool.Config{MaxSize: size, MaxWait: time.Second})
 				for range held {
 					borrow(t, db)

@@ -3,6 +3,7 @@ package sqlpool
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -21,23 +22,29 @@ type dialect struct {
 	family       family
 	singleEscape bool // a backslash escapes within '...'
 	doubleEscape bool // and within "..."
+	doubleByte   bool // text outside ASCII cannot be read a byte at a time
 	alwaysInTx   bool // autocommit is off, or COMMIT begins the next transaction
 }
+
+const (
+	askPostgres = "SELECT current_setting('standard_conforming_strings') || ' ' || current_setting('client_encoding')"
+	askMySQL    = "SELECT CONCAT_WS(' ', IF(@@autocommit AND @@completion_type = 'NO_CHAIN', '-', 'IN_TX'), @@sql_mode, @@character_set_client)"
+)
 
 // askDialect tries a question that only one family can answer after another.
 // PostgreSQL's is first, since it would log the others as errors.
 func (s *session) askDialect(ctx context.Context) (dialect, error) {
-	if conforming, err := s.ask(ctx, "SELECT current_setting('standard_conforming_strings')"); err == nil {
-		return dialect{family: postgres, singleEscape: conforming != "on"}, nil
+	if modes, err := s.ask(ctx, askPostgres); err == nil {
+		return dialect{family: postgres, singleEscape: strings.HasPrefix(modes, "off"), doubleByte: doubleByte(modes)}, nil
 	}
-	const modes = "SELECT CONCAT(@@sql_mode, IF(@@autocommit AND @@completion_type = 'NO_CHAIN', '', ',IN_TX'))"
-	if modes, err := s.ask(ctx, modes); err == nil {
+	if modes, err := s.ask(ctx, askMySQL); err == nil {
 		escapes := !strings.Contains(modes, "NO_BACKSLASH_ESCAPES")
 		return dialect{
 			family:       mysql,
 			singleEscape: escapes,
 			doubleEscape: escapes && !strings.Contains(modes, "ANSI_QUOTES"),
-			alwaysInTx:   strings.HasSuffix(modes, "IN_TX"),
+			doubleByte:   doubleByte(modes),
+			alwaysInTx:   strings.HasPrefix(modes, "IN_TX"),
 		}, nil
 	}
 	if _, err := s.ask(ctx, "SELECT sqlite_version()"); err == nil {
@@ -52,4 +59,11 @@ func (s *session) askDialect(ctx context.Context) (dialect, error) {
 		return dialect{}, fmt.Errorf("sqlpool: new connection: %w", err)
 	}
 	return dialect{family: standard}, nil
+}
+
+// doubleByte reports whether modes names a character set in which the second
+// byte of a character may look like punctuation.
+func doubleByte(modes string) bool {
+	charset := strings.ToLower(modes[strings.LastIndexByte(modes, ' ')+1:])
+	return slices.Contains([]string{"big5", "cp932", "gb18030", "gbk", "johab", "shift_jis_2004", "sjis"}, charset)
 }

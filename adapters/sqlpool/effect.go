@@ -15,6 +15,24 @@ const (
 	unknown         = opensTx | changesSession
 )
 
+// verdicts remembers the effects of short queries, since a program sends the same
+// ones again and again. A query's length picks its slot, which costs no hashing.
+type verdicts [64]struct {
+	query  string
+	effect effect
+}
+
+func (v *verdicts) effectOf(d dialect, query string) effect {
+	if len(query) > 1<<10 {
+		return d.effectOf(query)
+	}
+	slot := &v[len(query)%len(v)]
+	if slot.query != query {
+		slot.query, slot.effect = query, d.effectOf(query)
+	}
+	return slot.effect
+}
+
 // effectOf judges query, which may hold several statements.
 func (d dialect) effectOf(query string) effect {
 	l := lexer{dialect: d, rest: query}
@@ -32,7 +50,7 @@ func (d dialect) effectOf(query string) effect {
 			all &^= endsTx
 		}
 	}
-	if l.unsure {
+	if l.unsure || d.doubleByte && hasAmbiguousPair(query) {
 		all |= unknown
 	}
 	return all

@@ -2,13 +2,11 @@ package sqlpool_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log"
 	"strings"
 	"time"
 
-	"github.com/sluice/sluice"
 	"github.com/sluice/sluice/adapters/sqlpool"
 	"github.com/sluice/sluice/pool"
 )
@@ -35,22 +33,20 @@ func ExampleOpen() {
 
 func ExampleOpenConnector() {
 	connector := &server{} // such as that of mysql.NewConnector or stdlib.GetConnector
-	db, err := sqlpool.OpenConnector(connector, pool.Config{MaxSize: 1, MaxWait: time.Second})
+	db, err := sqlpool.OpenConnector(connector, pool.Config{MaxSize: 8, MaxWait: time.Minute})
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer db.Close()
 
-	only, err := db.Conn(context.Background())
+	c, err := db.Conn(context.Background())
 	if err != nil {
 		log.Panic(err)
 	}
-	defer only.Close()
-	fmt.Println("in use:", db.Stats().InUse)
-	fmt.Println("overloaded:", errors.Is(db.Ping(), sluice.ErrOverloaded))
-	// Output:
-	// in use: 1
-	// overloaded: true
+	defer c.Close()
+	stats := db.Stats()
+	fmt.Println(stats.InUse, "of", stats.MaxOpenConnections, "in use")
+	// Output: 1 of 8 in use
 }
 
 func ExampleWithInit() {

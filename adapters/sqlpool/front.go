@@ -34,10 +34,10 @@ type front struct {
 }
 
 const (
-	// With no cap at all, each answer to the opener would post another request
-	// for every caller still queued, and a long queue would overflow its channel
-	// of a million.
-	outOfReach = 1 << 19
+	// Each answer to the opener posts another request for every caller still
+	// queued. From some 1,300 callers on, that reaches this cap and some get
+	// ErrBadConn. With no cap it would fill the opener's channel, and deadlock.
+	outOfReach = 900_000
 
 	watchEvery = 100 * time.Millisecond
 )

@@ -192,3 +192,14 @@ func (l *lexer) skipBlock() {
 	}
 	l.rest = s
 }
+
+// hasAmbiguousPair reports whether a byte that would end or escape a quote may
+// instead be the second half of a character.
+func hasAmbiguousPair(s string) bool {
+	for i := 1; i < len(s); i++ {
+		if s[i-1] >= 0x80 && (s[i] == '\\' || s[i] == '`') {
+			return true
+		}
+	}
+	return false
+}

@@ -68,7 +68,7 @@ func (l *loan) leave(ctx context.Context, err error) {
 
 // judge returns the effect of query on this loan's session.
 func (l *loan) judge(query string) effect {
-	e := l.session.dialect.effectOf(query)
+	e := l.session.verdicts.effectOf(l.session.dialect, query)
 	if e&changesSession != 0 && l.lender.trusted != nil && l.lender.trusted(query) {
 		e &^= changesSession
 	}
@@ -203,8 +203,10 @@ func (l *loan) Close() error {
 		return nil
 	}
 	l.lender.addUnlent(1)
-	defer l.lease.Discard() // unless released, and also if the driver panics
-	defer func() { l.session = nil }()
+	defer func() {
+		l.lease.Discard() // unless released, and also if the driver panics
+		l.session, l.lease = nil, pool.Lease[*session]{}
+	}()
 	if l.restore() {
 		l.lease.Release()
 	}

@@ -14,9 +14,10 @@ import (
 // pool, so nothing in it is locked. Whenever the pool has it, it is outside any
 // transaction and set up as WithInit left it.
 type session struct {
-	conn    contextConn
-	pgx     *pgxConn // nil with any other driver
-	dialect dialect
+	conn     contextConn
+	pgx      *pgxConn // nil with any other driver
+	dialect  dialect
+	verdicts verdicts
 
 	// Statements that the program prepared, and those that database/sql prepared
 	// to run a single query. Apart, the second kind cannot push out the first.
@@ -88,7 +89,7 @@ var errInvalid = errors.New("sqlpool: the driver has given up on the connection"
 // check runs before every loan.
 func (s *session) check(ctx context.Context, now time.Time, pingAfter time.Duration) error {
 	idle := now.Sub(s.lastCheck)
-	due := s.doubted || idle >= pingAfter
+	due := s.doubted || idle >= pingAfter && (s.pgx == nil || idle <= pgxPingsAfter)
 	s.lastCheck, s.doubted = now, false
 
 	if !s.valid() {
@@ -97,11 +98,8 @@ func (s *session) check(ctx context.Context, now time.Time, pingAfter time.Durat
 	if err := s.reset(ctx); err != nil {
 		return err
 	}
-	if s.pgx != nil {
-		// Unasked bytes are most often the server's farewell, but may be a notice.
-		due = due && idle <= pgxPingsAfter || s.pgx.readable()
-	}
-	if due {
+	// Unasked bytes are most often the server's farewell, but may be a notice.
+	if due || s.pgx != nil && s.pgx.readable() {
 		return s.ping(ctx)
 	}
 	return nil

@@ -23,26 +23,59 @@ const shortly = 200 * time.Millisecond
 // More of them are dead than database/sql has tries, and none is due for a ping.
 func TestKilledConnectionsAreNeverLent(t *testing.T) {
 	onServers(t, func(t *target) {
+		proxy := t.proxy()
 		db := t.open(config(5))
 		for _, id := range t.fill(db, 5) {
 			t.kill(id)
 		}
-		t.settle()
+		t.awaitOpen(proxy, 0)
 		t.exec(db, "INSERT INTO t VALUES (1)")
 		t.want(t.outside, "1", "SELECT COUNT(*) FROM t")
 	})
 }
 
-// settle gives a connection that the server no longer lists the time to close.
-func (t *target) settle() { time.Sleep(shortly) }
+// awaitOpen waits until all but n connections have been closed at the client's end.
+func (t *target) awaitOpen(proxy *testserver.Proxy, n int) {
+	t.Helper()
+	t.eventually("the connections close", func() bool { return proxy.Open() == n })
+}
 
 func TestConnectionPastTheServersIdleTimeoutIsNeverLent(t *testing.T) {
 	onServers(t, func(t *target) {
+		proxy := t.proxy()
 		db := t.open(config(1), sqlpool.WithInit(t.pick("SET wait_timeout = 1", "SET idle_session_timeout = '1s'")))
-		t.awaitGone(t.id(db))
-		t.settle()
+		t.must(db.Ping())
+		t.awaitOpen(proxy, 0)
 		t.exec(db, "INSERT INTO t VALUES (1)")
 		t.want(t.outside, "1", "SELECT COUNT(*) FROM t")
+	})
+}
+
+func TestRestedConnectionIsPingedOnce(t *testing.T) {
+	onServers(t, func(t *target) {
+		proxy := t.proxy()
+		cfg := config(1)
+		cfg.CheckAfter = 0
+		db := t.open(cfg)
+		t.exec(db, "SELECT 1")
+		time.Sleep(1100 * time.Millisecond)
+		before := proxy.RoundTrips()
+		t.exec(db, "SELECT 1")
+		if got := proxy.RoundTrips() - before; got != 2 {
+			t.Errorf("%d round trips, want the ping and the query", got)
+		}
+	})
+}
+
+func TestNotificationIsNotTakenForAFarewell(t *testing.T) {
+	on(t, []string{postgres}, func(t *target) {
+		db := t.open(config(1), sqlpool.WithInit("LISTEN c"))
+		for range 20 {
+			t.want(db, "7", "SELECT 7")
+			t.exec(t.outside, "NOTIFY c")
+			time.Sleep(time.Millisecond)
+		}
+		t.wantCreated(db, 1)
 	})
 }
 
@@ -86,7 +119,7 @@ func TestFailedCheckHasTheOthersPinged(t *testing.T) {
 		t.must(under.Close())
 		t.must(top.Close())
 		t.kill(id)
-		t.settle()
+		t.awaitOpen(proxy, 1)
 
 		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 		defer cancel()

@@ -3,6 +3,8 @@ package sqlpool_test
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -100,7 +102,7 @@ func TestBeginIsSeenThroughEveryInterface(t *testing.T) {
 			func() *sql.Row { return db.QueryRow("BEGIN") },
 			func() *sql.Row { return stmt.QueryRow() },
 		} {
-			if err := row().Scan(); err != sql.ErrNoRows { //nolint:errorlint // Scan returns it bare
+			if err := row().Scan(); !errors.Is(err, sql.ErrNoRows) {
 				t.Fatal(err)
 			}
 			t.wantNoTransaction(db)
@@ -262,8 +264,10 @@ func TestStringsAreReadAsTheSessionReadsThem(t *testing.T) {
 		mariadb: {
 			{"SET sql_mode = 'NO_BACKSLASH_ESCAPES'", `SELECT '\', @v := 'other' -- '`, "SELECT @v"},
 			{"SET sql_mode = 'ANSI_QUOTES'", `SELECT 1 AS "\", @v := 'other' -- "`, "SELECT @v"},
+			{"SET NAMES gbk", "SELECT '\xbf\x5c', @v := 'other' -- '", "SELECT @v"},
 		},
 		postgres: {
+			{"SET client_encoding = 'SJIS'", "SELECT E'\x95\x5c'; SET search_path = other -- '", "SHOW search_path"},
 			{"SET standard_conforming_strings = off", `SELECT '\''; SET search_path = other -- '`, "SHOW search_path"},
 		},
 	}
@@ -404,5 +408,46 @@ func TestWhatIsDoneOnTheUnwrappedConnectionIsUndone(t *testing.T) {
 		t.must(conn.Close())
 		t.wantNoTransaction(db)
 		t.want(db, "0", "SELECT COUNT(*) FROM pg_listening_channels()")
+	})
+}
+
+// A wrapper hides which driver it wraps, as those for tracing do.
+type wrapper struct {
+	driver.Connector
+}
+
+func (w wrapper) Connect(ctx context.Context) (driver.Conn, error) {
+	type interfaces interface {
+		driver.Conn
+		driver.ConnPrepareContext
+		driver.ConnBeginTx
+		driver.ExecerContext
+		driver.Pinger
+	}
+	c, err := w.Connector.Connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return struct{ interfaces }{c.(interfaces)}, nil
+}
+
+func TestWrappedDriverKeepsThePromises(t *testing.T) {
+	onServers(t, func(t *target) {
+		c, err := t.outside.Driver().(driver.DriverContext).OpenConnector(t.dsn)
+		t.must(err)
+		cfg := config(1)
+		cfg.CheckAfter = 1
+		db, err := sqlpool.OpenConnector(wrapper{c}, cfg)
+		t.must(err)
+		defer db.Close()
+
+		conn := t.conn(db)
+		t.exec(conn, "BEGIN", "INSERT INTO t VALUES (1)", t.pick("SELECT @@version", "SET LOCAL search_path = other"))
+		t.must(conn.Close())
+		t.wantNoTransaction(db)
+		t.wantCreated(db, 1)
+
+		t.kill(t.id(db))
+		t.want(db, "7", "SELECT 7")
 	})
 }

@@ -105,7 +105,7 @@ func mariaDBSpec(t testing.TB) Spec {
 		},
 		Command: func(dir, port string) []string {
 			return command(server, dir, "--bind-address=127.0.0.1", "--port="+port,
-				"--socket="+filepath.Join(dir, "socket"), "--character-set-server=utf8mb4")
+				"--socket="+filepath.Join(dir, "socket"), "--character-set-server=utf8mb4", "--max-connections=300")
 		},
 		Ready:     "ready for connections",
 		NotAsRoot: true,
@@ -124,7 +124,7 @@ func postgresSpec(t testing.TB) Spec {
 		},
 		Command: func(dir, port string) []string {
 			return []string{server, "-D", filepath.Join(dir, "data"), "-h", "127.0.0.1", "-p", port,
-				"-k", "", "-c", "fsync=off", "-c", "full_page_writes=off"}
+				"-k", "", "-c", "fsync=off", "-c", "full_page_writes=off", "-c", "max_connections=300"}
 		},
 		Ready:     "ready to accept connections",
 		Signal:    "QUIT", // takes the backends and the shared memory with it
