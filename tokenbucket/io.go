@@ -95,8 +95,10 @@ func (r *reader) Read(p []byte) (int, error) {
 // comes with bytes, as io.ReadFull does, could read without limit. It does not
 // queue behind mere waiters, or a reader would get half a writer's share.
 func (r *reader) ready() error {
-	if s := r.b.Stats(); s.Tokens < 0 || s.Paused > 0 {
-		return r.b.WaitN(r.ctx, 0)
+	if _, v := r.b.lane.Load().take(&r.b.epoch, 0); v != granted {
+		if s := r.b.Stats(); s.Tokens < 0 || s.Paused > 0 {
+			return r.b.WaitN(r.ctx, 0)
+		}
 	}
 	return r.ctx.Err()
 }

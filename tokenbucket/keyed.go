@@ -110,11 +110,14 @@ func (k *Keyed[K]) Wait(ctx context.Context, key K) error { return k.WaitN(ctx, 
 // The errors are those of [Bucket.WaitN].
 func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 	mustNotBeNegative("token count", n)
-	r := newRequest(ctx, n)
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	if k.takeIfKnown(key, n) {
+		return nil
+	}
 	var (
+		r   = newRequest(ctx, n)
 		b   *Bucket
 		w   *waitq.Waiter[int]
 		err error

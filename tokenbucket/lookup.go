@@ -34,6 +34,19 @@ func (k *Keyed[K]) markLocked(s *shard[K], i int, now time.Duration) {
 	k.sweepBy(now, later(now, sweepEvery))
 }
 
+// takeIfKnown takes n tokens if that needs no new row, no asking and no Bucket.
+func (k *Keyed[K]) takeIfKnown(key K, n int) (ok bool) {
+	s, hash := k.locate(key)
+	if i, now := k.lock(s, hash, key); i >= 0 {
+		a := &s.rows[i].value
+		ok = a.bucket == nil && !k.stale(a, now) && a.level.spend(&a.plan, now, a.plan.price(n))
+	}
+	s.mu.Unlock()
+	return ok
+}
+
+func (k *Keyed[K]) stale(a *account, now time.Duration) bool { return k.limit != nil && now >= a.askAt }
+
 // update calls op on key's account, under its shard's lock, and returns 0.
 //
 // For a new key op works on a draft, perhaps more than once. If the draft needs a
@@ -42,7 +55,7 @@ func (k *Keyed[K]) update(key K, op func(*account, time.Duration)) (retryAfter t
 	s, hash := k.locate(key)
 	i, now := k.lock(s, hash, key)
 	t := k.fixed
-	if t == nil && (i < 0 || now >= s.rows[i].value.askAt) {
+	if i < 0 && t == nil || i >= 0 && k.stale(&s.rows[i].value, now) {
 		t, i, now = k.askLocked(s, hash, key, i, now)
 	}
 	for i < 0 {
