@@ -25,13 +25,6 @@ type terms struct {
 	asking bool        // whether asker is set
 }
 
-func (a *account) allow(now time.Duration) bool {
-	if a.bucket != nil {
-		return a.bucket.Allow()
-	}
-	return a.level.spend(&a.plan, now, a.plan.price(1))
-}
-
 func (a *account) tryTake(now time.Duration, n int) Decision {
 	if a.bucket != nil {
 		return a.bucket.TryTake(n)

@@ -89,9 +89,11 @@ func newKeyed[K comparable](opts []Option) *Keyed[K] {
 
 // Allow takes one of key's tokens if it can do so at once, and reports whether it
 // did.
-func (k *Keyed[K]) Allow(key K) (ok bool) {
-	refused := k.update(key, func(a *account, now time.Duration) { ok = a.allow(now) })
-	return ok && refused == 0
+func (k *Keyed[K]) Allow(key K) bool {
+	if v := k.takeIfKnown(key, 1); v != undecided {
+		return v == granted
+	}
+	return k.TryTake(key, 1).OK
 }
 
 // TryTake takes n of key's tokens if it can do so at once, and otherwise none.
@@ -113,7 +115,7 @@ func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if k.takeIfKnown(key, n) {
+	if k.takeIfKnown(key, n) == granted {
 		return nil
 	}
 	var (

@@ -98,7 +98,7 @@ func TestIdleKeysAreForgottenOnceFullAndTheirMemoryFreed(t *testing.T) {
 				rows += cap(k.shards[i].rows)
 				k.shards[i].mu.Unlock()
 			}
-			equal(t, "few rows kept", rows <= 8*want, true)
+			equal(t, "few rows kept", rows <= 4*want, true)
 		}
 		equal(t, "next sweep", k.sweeper.at.Load(), int64(forever))
 	})
@@ -212,14 +212,17 @@ func TestTableFollowsAMap(t *testing.T) {
 			"toggle": func(t *rapid.T) {
 				key := rapid.Uint32Max(20).Draw(t, "key")
 				if i := tab.find(hash(key), key); i >= 0 {
-					tab.remove(i)
+					tab.remove(i, func(int, int) {})
 					delete(model, key)
 				} else {
 					model[key] = rapid.Int().Draw(t, "value")
+					if tab.crowded() {
+						tab.resize(tab.used + 1)
+					}
 					tab.add(hash(key), key, model[key])
 				}
 			},
-			"shrink": func(*rapid.T) { tab.shrink() },
+			"shrink": func(*rapid.T) { tab.resize(tab.used) },
 			"": func(t *rapid.T) {
 				for key := range uint32(21) {
 					want, ok := model[key]

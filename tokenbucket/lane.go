@@ -80,6 +80,16 @@ func (l *lane) take(epoch *time.Time, n int) (lack uint64, v verdict) {
 		if n == 0 || l.word.CompareAndSwap(w, earned+lack) {
 			return lack, granted
 		}
+		backOff()
+	}
+}
+
+// backOff idles for about a microsecond, as a mutex would, so that the caller who
+// won the word keeps its cache line for a few more calls. It neither yields, which
+// on a busy machine may take milliseconds, nor watches the clock, which stands
+// still under synctest.
+func backOff() {
+	for range 2000 { //nolint:revive // Passing time is all that it is for.
 	}
 }
 

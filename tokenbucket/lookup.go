@@ -14,7 +14,7 @@ const askEvery = time.Second
 
 func (k *Keyed[K]) locate(key K) (*shard[K], uint32) {
 	hash := maphash.Comparable(k.seed, key)
-	return &k.shards[hash%shardCount], uint32(hash >> 32)
+	return &k.shards[hash%shardCount], uint32(hash>>32) | 1
 }
 
 // lock locks s and returns the index of key's row, brought up to date, or -1.
@@ -34,15 +34,21 @@ func (k *Keyed[K]) markLocked(s *shard[K], i int, now time.Duration) {
 	k.sweepBy(now, later(now, sweepEvery))
 }
 
-// takeIfKnown takes n tokens if that needs no new row, no asking and no Bucket.
-func (k *Keyed[K]) takeIfKnown(key K, n int) (ok bool) {
+// takeIfKnown is the fast path. It decides unless the key needs a row, a fresh
+// plan or its Bucket.
+func (k *Keyed[K]) takeIfKnown(key K, n int) (v verdict) {
 	s, hash := k.locate(key)
 	if i, now := k.lock(s, hash, key); i >= 0 {
-		a := &s.rows[i].value
-		ok = a.bucket == nil && !k.stale(a, now) && a.level.spend(&a.plan, now, a.plan.price(n))
+		switch a := &s.rows[i].value; {
+		case a.bucket != nil || k.stale(a, now):
+		case a.level.spend(&a.plan, now, a.plan.price(n)):
+			v = granted
+		default:
+			v = refused
+		}
 	}
 	s.mu.Unlock()
-	return ok
+	return v
 }
 
 func (k *Keyed[K]) stale(a *account, now time.Duration) bool { return k.limit != nil && now >= a.askAt }
@@ -89,6 +95,9 @@ func (k *Keyed[K]) addLocked(s *shard[K], hash uint32, key K, t *terms, now time
 	// A full key is worth a free place only to save asking about it again.
 	if full && k.limit == nil || !k.reserve() {
 		return full
+	}
+	if s.crowded() {
+		s.resizeLocked(s.used+1, now)
 	}
 	k.markLocked(s, s.add(hash, key, *a), now)
 	return true

@@ -12,10 +12,10 @@ import (
 
 // This file is how a Keyed stores keys and forgets them.
 //
-// Invariant: no account is full before the due time of its page, which is no
-// earlier than that of its shard. Spending only puts off the time at which an
-// account is full, so the hot path need not touch either. Whatever may bring it
-// forward calls markLocked, and looking through a page makes its time exact again.
+// Invariant: a page or a shard whose due time is yet to come holds no full
+// account. Spending only puts off the time at which an account is full, so the
+// hot path need not touch either. Whatever may bring it forward calls markLocked,
+// and looking through a page makes its time exact again.
 
 const (
 	shardCount = 64
@@ -41,14 +41,16 @@ type shard[K comparable] struct {
 
 // markLocked notes that row i may be full from now on.
 func (s *shard[K]) markLocked(i int, now time.Duration) {
-	if page := i / pageSize; page == len(s.pages) {
-		s.pages = append(s.pages, now)
-	} else {
-		s.pages[page] = min(s.pages[page], now)
-	}
+	s.pages[i/pageSize] = min(s.pages[i/pageSize], now)
 	if int64(now) < s.due.Load() {
 		s.due.Store(int64(now))
 	}
+}
+
+// resizeLocked shuffles the rows, and so makes every page due.
+func (s *shard[K]) resizeLocked(keys int, due time.Duration) {
+	s.resize(keys)
+	s.pages = slices.Repeat([]time.Duration{due}, (len(s.rows)+pageSize-1)/pageSize)
 }
 
 // termsLocked returns the terms for a limit, shared with other keys if it can.
@@ -67,41 +69,45 @@ func (s *shard[K]) termsLocked(r rate.Limit, burst int) *terms {
 }
 
 // forget drops full keys from s. If urgent, it spares none for being recently
-// used, and stops after the first page that has any.
+// used. Even then it clears every page: making room in only some would crowd the
+// others, since new keys land all over the table.
 func (k *Keyed[K]) forget(s *shard[K], urgent bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := time.Since(k.epoch)
-	before := len(s.rows)
-	due := forever
-	for page := 0; page*pageSize < len(s.rows); page++ {
-		if s.pages[page] <= now && (!urgent || len(s.rows) == before) {
-			s.pages[page] = s.forgetPageLocked(page, now, urgent)
+	before := s.used
+	for page := range s.pages {
+		if s.pages[page] <= now {
+			s.forgetPageLocked(page, now, urgent)
 		}
-		due = min(due, s.pages[page])
 	}
-	s.pages = s.pages[:(len(s.rows)+pageSize-1)/pageSize]
-	if !urgent {
-		s.shrink()
+	due := forever
+	for _, at := range s.pages {
+		due = min(due, at)
+	}
+	if !urgent && 3*s.used < len(s.rows) {
+		s.resizeLocked(s.used, due)
 	}
 	// In this order, whoever sees the later due time also sees the room made.
-	k.keys.Add(int64(len(s.rows) - before))
+	k.keys.Add(int64(s.used - before))
 	s.due.Store(int64(due))
 }
 
-// forgetPageLocked returns the page's new due time.
-func (s *shard[K]) forgetPageLocked(page int, now time.Duration, urgent bool) time.Duration {
+func (s *shard[K]) forgetPageLocked(page int, now time.Duration, urgent bool) {
+	moved := func(from, to int) { s.pages[to/pageSize] = min(s.pages[to/pageSize], s.pages[from/pageSize]) }
 	due := forever
 	for i := page * pageSize; i < min((page+1)*pageSize, len(s.rows)); {
-		a := &s.rows[i].value
-		if at := a.fullAt(now); at > now || !urgent && now-a.level.at < linger {
+		if r := &s.rows[i]; r.hash != 0 {
+			at := r.value.fullAt(now)
+			if at <= now && (urgent || now-r.value.level.at >= linger) {
+				s.remove(i, moved)
+				continue // with the row that takes its place
+			}
 			due = min(due, at)
-			i++
-		} else {
-			s.remove(i) // and look at the row that takes its place
 		}
+		i++
 	}
-	return due
+	s.pages[page] = due
 }
 
 // reserve claims a place for a new key, if the cap leaves one.

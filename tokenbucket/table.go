@@ -1,90 +1,89 @@
 package tokenbucket
 
-// A table is a hash table whose rows lie side by side. Unlike a map it is hashed
-// once for both shard and row, is updated in place, can be swept a page at a
-// time, and gives memory back.
+import (
+	"math"
+	"slices"
+)
+
+// A table is a hash table with linear probing. Unlike a map it is hashed once for
+// both shard and row, is updated in place at the cost of one cache miss, can be
+// swept a page at a time, and gives memory back.
 //
-// Invariant: each row is on the one chain that starts at the head for its hash.
-// A link is a row's index plus one, and 0 ends a chain.
+// Invariant: no row is vacant between a key's home and its row, and at least one
+// row is vacant, if there are any.
 type table[K comparable, V any] struct {
-	heads []uint32
-	rows  []row[K, V]
+	rows []row[K, V]
+	used int
 }
 
 type row[K comparable, V any] struct {
-	hash, next uint32
-	key        K
-	value      V
+	hash  uint32 // 0 if the row is vacant, and so never a key's hash
+	key   K
+	value V
 }
 
-func (t *table[K, V]) head(hash uint32) *uint32 {
-	return &t.heads[uint64(hash)*uint64(len(t.heads))>>32]
+func (t *table[K, V]) home(hash uint32) int { return int(uint64(hash) * uint64(len(t.rows)) >> 32) }
+
+func (t *table[K, V]) next(i int) int {
+	if i+1 == len(t.rows) {
+		return 0
+	}
+	return i + 1
 }
 
 // find returns the index of key's row, or -1.
 func (t *table[K, V]) find(hash uint32, key K) int {
-	if len(t.heads) == 0 {
+	if len(t.rows) == 0 {
 		return -1
 	}
-	for link := *t.head(hash); link != 0; {
-		r := &t.rows[link-1]
-		if r.hash == hash && r.key == key {
-			return int(link - 1)
+	for i := t.home(hash); t.rows[i].hash != 0; i = t.next(i) {
+		if r := &t.rows[i]; r.hash == hash && r.key == key {
+			return i
 		}
-		link = r.next
 	}
 	return -1
 }
 
-// add returns the index of a new row for key, which must not have one.
+// add returns the index of a new row for key, which must not have one. The table
+// must not be crowded.
 func (t *table[K, V]) add(hash uint32, key K, value V) int {
-	if len(t.rows) == cap(t.rows) {
-		t.resize()
+	i := t.home(hash)
+	for t.rows[i].hash != 0 {
+		i = t.next(i)
 	}
-	head := t.head(hash)
-	t.rows = append(t.rows, row[K, V]{hash, *head, key, value})
-	*head = uint32(len(t.rows))
-	return len(t.rows) - 1
+	t.rows[i] = row[K, V]{hash, key, value}
+	t.used++
+	return i
 }
 
-// remove deletes row i, and moves the last row into its place.
-func (t *table[K, V]) remove(i int) {
-	last := len(t.rows) - 1
-	*t.linkTo(i) = t.rows[i].next
-	if i != last {
-		*t.linkTo(last) = uint32(i + 1)
-		t.rows[i] = t.rows[last]
+// remove vacates row i, and closes the gap with later rows, telling moved of each.
+func (t *table[K, V]) remove(i int, moved func(from, to int)) {
+	for j := t.next(i); t.rows[j].hash != 0; j = t.next(j) {
+		// Taken as unsigned, differences keep their order round the end.
+		if uint(j-t.home(t.rows[j].hash)) >= uint(j-i) {
+			t.rows[i] = t.rows[j]
+			moved(j, i)
+			i = j
+		}
 	}
-	t.rows[last] = row[K, V]{}
-	t.rows = t.rows[:last]
+	t.rows[i] = row[K, V]{}
+	t.used--
 }
 
-func (t *table[K, V]) linkTo(i int) *uint32 {
-	link := t.head(t.rows[i].hash)
-	for *link != uint32(i+1) {
-		link = &t.rows[*link-1].next
-	}
-	return link
-}
+// The share of rows in use stays in a narrow band: any lower wastes memory on a
+// million keys, and any higher makes for long probes.
+const minLoad, maxLoad = 0.72, 0.86
 
-// shrink gives memory back if over half of it is unused. Rows keep their indexes.
-func (t *table[K, V]) shrink() {
-	switch {
-	case len(t.rows) == 0:
-		*t = table[K, V]{}
-	case len(t.rows) < cap(t.rows)/2:
-		t.resize()
-	}
-}
+func (t *table[K, V]) crowded() bool { return float64(t.used+1) > maxLoad*float64(len(t.rows)) }
 
-// resize leaves room for a quarter more: doubling would waste too much on a
-// million keys.
-func (t *table[K, V]) resize() {
-	size := len(t.rows) + len(t.rows)/4 + 1
-	t.rows = append(make([]row[K, V], 0, size), t.rows...)
-	t.heads = make([]uint32, 2*size)
-	for i := range t.rows {
-		head := t.head(t.rows[i].hash)
-		t.rows[i].next, *head = *head, uint32(i+1)
+// resize moves the keys to a table with room for so many.
+func (t *table[K, V]) resize(keys int) {
+	old := t.rows
+	rows := slices.Grow([]row[K, V](nil), int(math.Ceil(float64(keys)/minLoad)))
+	*t = table[K, V]{rows: rows[:cap(rows)]} // all that the allocator set aside
+	for i := range old {
+		if r := &old[i]; r.hash != 0 {
+			t.add(r.hash, r.key, r.value)
+		}
 	}
 }
