@@ -23,6 +23,8 @@ import (
 // errGiveUp marks the errors that end the job. All others are worth a retry.
 var errGiveUp = errors.New("giving up")
 
+func isTransient(err error) bool { return !errors.Is(err, errGiveUp) }
+
 // maxReply is how much of a reply is read so that its connection can be reused.
 const maxReply = 1 << 20
 
@@ -35,6 +37,7 @@ type api struct {
 	mu           sync.Mutex
 	active, peak int // calls under way
 	outage       outage
+	heldUntil    time.Time // the end of the last pause that was announced
 }
 
 func newAPI(u *url.URL, limit int, patience time.Duration, warn func(string, ...any)) *api {
@@ -84,7 +87,6 @@ func (a *api) post(ctx context.Context, u user) (status, error) {
 	switch {
 	case code == http.StatusTooManyRequests || code >= 500:
 		if delay, ok := httplimit.RetryAfter(resp.Header); ok {
-			a.warn("%v: holding all calls for %v", err, delay.Round(time.Second))
 			err = sluice.WithRetryAfter(err, delay)
 		}
 		return "", err
@@ -135,8 +137,16 @@ func (a *api) end(err error) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.active--
-	err = a.outage.observe(err)
-	if err != nil && isTransient(err) && a.outage.failures == attempts {
+	if err = a.outage.observe(err); err == nil || !isTransient(err) {
+		return err
+	}
+
+	// Say why the job stands still: once, not for every call that meets the cause.
+	switch delay, _ := sluice.RetryAfter(err); {
+	case delay > 0 && time.Now().After(a.heldUntil):
+		a.heldUntil = time.Now().Add(delay)
+		a.warn("%v; holding all calls for %v", err, delay.Round(time.Second))
+	case delay == 0 && a.outage.failures == attempts:
 		a.warn("%v; retrying for up to %v", err, a.outage.patience)
 	}
 	return err

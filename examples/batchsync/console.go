@@ -49,7 +49,7 @@ func (c *console) showProgress(total int64, done func() int64) (hide func()) {
 	}
 	bar := progressbar.NewOptions64(total,
 		progressbar.OptionSetWriter(c.out),
-		progressbar.OptionFullWidth(),
+		progressbar.OptionSetWidth(24), // at full width, an echoed ^C would wrap the line
 		progressbar.OptionShowCount(),
 		progressbar.OptionShowIts(),
 		progressbar.OptionSetItsString("rows"),

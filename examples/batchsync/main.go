@@ -9,14 +9,13 @@ import (
 	"net/url"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
 	"time"
 
 	"github.com/sluice/sluice/examples/internal/database"
 )
 
-// Exit statuses, besides 0 for a job that left no row pending.
+// Exit statuses, besides 0 for a job that ran to its end.
 const (
 	exitError       = 1
 	exitUsage       = 2
@@ -39,11 +38,13 @@ func main() {
 
 	code := 0
 	switch {
-	case abort.Err() != nil, drain.Err() != nil && (sum == nil || err == nil && sum.pending > 0):
-		code = exitInterrupted
+	case abort.Err() != nil, drain.Err() != nil && sum == nil:
+		code = exitInterrupted // err is only the signal's echo
 	case err != nil:
-		con.say("%v", firstOf(err))
+		con.say("%v", err)
 		code = exitError
+	case drain.Err() != nil && sum.pending > 0:
+		code = exitInterrupted
 	}
 	if sum != nil {
 		fmt.Println(sum)
@@ -131,15 +132,6 @@ func newJob(cfg config, db *database.DB, limits limits, warn func(string, ...any
 		limit:   cfg.limit,
 		timeout: cfg.timeout,
 	}
-}
-
-// firstOf picks the first of joined errors: when the API ends the job, every
-// call under way reports the same cause.
-func firstOf(err error) error {
-	if joined, ok := err.(interface{ Unwrap() []error }); ok && strings.Contains(err.Error(), "\n") {
-		return firstOf(joined.Unwrap()[0])
-	}
-	return err
 }
 
 type summary struct {

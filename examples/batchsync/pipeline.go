@@ -2,7 +2,7 @@ package main
 
 import (
 	"context"
-	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/sluice/sluice/dispatcher"
@@ -22,7 +22,9 @@ type job struct {
 	api     *api
 	limit   int
 	timeout time.Duration
-	calls   dispatcher.Counters
+
+	calls  dispatcher.Counters
+	gaveUp atomic.Bool
 }
 
 // pass goes through the pending rows once. Closing stop drains it: rows that
@@ -35,7 +37,7 @@ func (j *job) pass(ctx context.Context, stop <-chan struct{}) error {
 		dispatcher.WithPacer(j.pacer),
 		dispatcher.WithTimeout(j.timeout),
 		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts, If: isTransient}),
-		dispatcher.WithOnError(leavePending),
+		dispatcher.WithOnError(j.onError),
 		dispatcher.WithDrainOnError(), // whatever ends the job, finished calls are saved
 		dispatcher.WithUnordered(),    // a slow row holds up no other
 		dispatcher.WithCounters(&j.calls))
@@ -47,16 +49,15 @@ func (j *job) pass(ctx context.Context, stop <-chan struct{}) error {
 		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts, Base: 500 * time.Millisecond}))
 }
 
-// leavePending skips a row that has used up its attempts, so that it cannot
-// block the rows behind it. Any other error ends the job.
-func leavePending(e *dispatcher.ItemError) error {
-	if isTransient(e.Err) {
+// onError skips a row that has used up its attempts: it stays pending, and
+// blocks no other. Any other error ends the job, and since every call under way
+// is likely to meet it, only the first is reported.
+func (j *job) onError(e *dispatcher.ItemError) error {
+	if isTransient(e.Err) || j.gaveUp.Swap(true) {
 		return nil
 	}
 	return e.Err
 }
-
-func isTransient(err error) bool { return !errors.Is(err, errGiveUp) }
 
 // run makes passes until one skips no row. That cannot go on for ever: once
 // only failing rows are left, the API's patience runs out.

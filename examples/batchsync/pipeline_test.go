@@ -205,6 +205,24 @@ func TestTheWaitThatTheAPIAskedForIsNoOutage(t *testing.T) {
 	})
 }
 
+func TestEachStandstillIsAnnouncedOnce(t *testing.T) {
+	withUsers(t, 15, func(t *testing.T, db *database.DB) {
+		j := simulate(t, db, slowly(func(c call) int {
+			if c.attempt == 2 {
+				c.reply.Set("Retry-After", "5")
+			}
+			return []int{500, 429, 200}[c.attempt-1]
+		}))
+		var said output
+		j.api.warn = func(format string, args ...any) { fmt.Fprintf(&said, format+"\n", args...) }
+		check(t, j.run(t.Context(), nil))
+		if want := "the API answered 500 Internal Server Error; retrying for up to 20s\n" +
+			"the API answered 429 Too Many Requests; holding all calls for 5s\n"; said.String() != want {
+			t.Errorf("it said:\n%s", &said)
+		}
+	})
+}
+
 func TestFailuresFarApartAreNoOutage(t *testing.T) {
 	withUsers(t, 1, func(t *testing.T, db *database.DB) {
 		api := &recorder{answer: func(c call) int { return []int{500, 500, 500, 200}[c.attempt-1] }}
