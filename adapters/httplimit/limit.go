@@ -27,7 +27,8 @@ var errPanicked = errors.New("httplimit: panic or Goexit while holding a slot")
 // A request leaves the queue when its client hangs up. But over HTTP/1, net/http
 // cannot see that while the request's body is unread, so the wait always has a
 // bound. One that reaches it is refused with [sluice.ErrOverloaded]; to the
-// gate, it looks like a caller who cancelled.
+// gate, it looks like a caller who cancelled. Set the server's ReadTimeout too:
+// a slow upload holds its slot while the handler reads it.
 //
 // The handler gets the server's own ResponseWriter, so it can flush, hijack and
 // use an [http.ResponseController]. A stream holds its slot for as long as its

@@ -110,6 +110,7 @@ func TestClientKeyIsThePeerAndNeverAHeader(t *testing.T) {
 		"[fe80::1%eth0]:80":           "fe80::/64",
 		"[::1]:80":                    "::/64",
 		"[ffff:ffff:ffff:ffff::1]:80": "ffff:ffff:ffff:ffff::/64",
+		"not:an:address":              "not:an:address",
 		"@":                           "@",
 		"":                            "",
 	} {

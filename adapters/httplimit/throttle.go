@@ -46,24 +46,26 @@ func Throttle(take func(*http.Request) (tokenbucket.Decision, error), opts ...Op
 
 // ClientKey names the peer that sent r, for a limit per client. The key is its
 // IPv4 address, or the /64 network of its IPv6 address, since one subscriber can
-// use every address in that. A RemoteAddr that is no IP address, such as a Unix
-// socket's, is returned as it stands.
+// use every address in that. Peers with no IP address, as on a Unix socket, share
+// a key if they share a RemoteAddr.
 //
 // ClientKey reads no header, because a client can put what it likes there.
 // Behind a proxy, then, every request has the proxy's key. The example shows how
 // to take the word of a proxy that you trust.
 func ClientKey(r *http.Request) string {
-	host := r.RemoteAddr
-	var addr netip.Addr
-	if peer, err := netip.ParseAddrPort(host); err == nil {
-		addr, host = peer.Addr(), host[:strings.LastIndexByte(host, ':')]
-	} else if addr, err = netip.ParseAddr(host); err != nil {
+	// Every IPv6 address has two colons or more, and nothing else needs parsing.
+	if host, rest, _ := strings.Cut(r.RemoteAddr, ":"); !strings.Contains(rest, ":") {
 		return host
 	}
-	switch {
-	case addr.Is4():
-		return host // has only one spelling, so it need not be formatted
-	case addr.Is4In6():
+	peer, err := netip.ParseAddrPort(r.RemoteAddr)
+	addr := peer.Addr()
+	if err != nil {
+		// Middleware for proxies often leaves an address with no port.
+		if addr, err = netip.ParseAddr(r.RemoteAddr); err != nil {
+			return r.RemoteAddr
+		}
+	}
+	if addr.Is4In6() {
 		return addr.Unmap().String()
 	}
 	var buf [len("ffff:ffff:ffff:ffff::/64")]byte
