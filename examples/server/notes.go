@@ -89,7 +89,9 @@ func (n *notes) getMany(w http.ResponseWriter, r *http.Request) {
 		replyError(w, http.StatusBadRequest, fmt.Sprintf("want 1 to %d id parameters", maxIDs))
 		return
 	}
-	lookups := dispatcher.Map(dispatcher.FromSlice(ids), 2, n.find, dispatcher.WithCounters(&n.lookups))
+	lookups := dispatcher.Map(dispatcher.FromSlice(ids), 2, n.find,
+		dispatcher.WithDrainOnError(), // a query that is cancelled can cost its connection
+		dispatcher.WithCounters(&n.lookups))
 	found, err := dispatcher.Collect(r.Context(), lookups)
 	if err != nil {
 		replyFailure(w, r, err)
