@@ -50,6 +50,11 @@ type HTTPOutcome struct {
 	Goodput               float64 // answers in time, as a share of the backend's capacity
 	Sent, Refused, Failed int     // Failed is those that timed out or broke
 	MidMemory, EndMemory  float64 // MB of live heap and stacks, clients included
+
+	// Lag is the latest that a request was sent. The clients share the server's
+	// CPUs; if Lag nears their patience, the machine was overloaded, and not
+	// only the backend.
+	Lag time.Duration
 }
 
 // HTTPOverload offers the service behind wrap a multiple of its capacity, over
@@ -74,7 +79,7 @@ func HTTPOverload(b *testing.B, load float64, wrap func(http.Handler) http.Handl
 
 	var (
 		wg        sync.WaitGroup
-		mu        sync.Mutex // guards latencies, out.Refused and out.Failed
+		mu        sync.Mutex // guards latencies, and out's Refused, Failed and Lag
 		latencies = make([]time.Duration, 0, int(httpCapacity*httpRun.Seconds()))
 		out       HTTPOutcome
 	)
@@ -88,12 +93,14 @@ func HTTPOverload(b *testing.B, load float64, wrap func(http.Handler) http.Handl
 		time.Sleep(at - time.Since(start))
 		out.Sent++
 		wg.Go(func() {
+			lag := time.Since(start) - at
 			status := statusOf(client, server.URL)
 			// Latency counts from when the request was due, so that a stall of
 			// this loop is not hidden.
 			now := time.Since(start)
 			mu.Lock()
 			defer mu.Unlock()
+			out.Lag = max(out.Lag, lag)
 			switch {
 			case status == http.StatusServiceUnavailable:
 				out.Refused++
@@ -114,6 +121,7 @@ func HTTPOverload(b *testing.B, load float64, wrap func(http.Handler) http.Handl
 	b.ReportMetric(100*float64(out.Failed)/float64(out.Sent), "%timeout")
 	b.ReportMetric(out.MidMemory, "mid-MB")
 	b.ReportMetric(out.EndMemory, "end-MB")
+	b.ReportMetric(out.Lag.Seconds()*1e3, "lag-ms")
 	if slices.Sort(latencies); len(latencies) > 0 {
 		b.ReportMetric(latencies[len(latencies)*99/100].Seconds()*1e3, "p99-ms")
 	}
