@@ -172,7 +172,7 @@ func TestExtremesDoNotOverflow(t *testing.T) {
 
 func TestMisusePanicsAndChangesNothing(t *testing.T) {
 	nan := rate.Limit(math.NaN())
-	b, k := New(0, 1), NewKeyedFunc(func(key int) (rate.Limit, int) { return nan, 1 })
+	b, k := New(0, 1), NewKeyedFunc(func(int) (rate.Limit, int) { return nan, 1 })
 	for i, f := range []func(){
 		func() { New(nan, 1) }, func() { New(-1, 1) }, func() { New(1, -1) }, func() { New(1, 1, WithMaxKeys(1)) },
 		func() { NewKeyed[int](nan, 1) }, func() { NewKeyedFunc[int](nil) },

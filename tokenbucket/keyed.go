@@ -36,6 +36,7 @@ type Keyed[K comparable] struct {
 
 	_       [64]byte // keeps what is written off the cache lines of what is read
 	sweeper sweeper
+	turn    atomic.Uint32 // the shard that makeRoom tries first
 
 	keys, keysRefused, waiting, rejected, waitTime atomic.Int64
 }

@@ -89,7 +89,7 @@ func (l *lane) take(epoch *time.Time, n int) (lack uint64, v verdict) {
 // on a busy machine may take milliseconds, nor watches the clock, which stands
 // still under synctest.
 func backOff() {
-	for range 2000 { //nolint:revive // Passing time is all that it is for.
+	for range 2000 {
 	}
 }
 

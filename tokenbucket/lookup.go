@@ -70,7 +70,7 @@ func (k *Keyed[K]) update(key K, op func(*account, time.Duration)) (retryAfter t
 			return 0
 		}
 		s.mu.Unlock()
-		if retryAfter = k.makeRoom(int(hash % shardCount)); retryAfter > 0 {
+		if retryAfter = k.makeRoom(); retryAfter > 0 {
 			// Unless another caller has taken the last place for this very key.
 			if i, now = k.lock(s, hash, key); i >= 0 {
 				break

@@ -488,7 +488,7 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 						}
 						if c.outcome() != nil {
 							c.cancel()
-							<-c.result
+							synctest.Wait()
 							return
 						}
 						grants = append(grants, grant{time.Since(b.epoch), n, true})

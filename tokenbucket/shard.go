@@ -123,15 +123,17 @@ func (k *Keyed[K]) reserve() bool {
 	}
 }
 
-// makeRoom forgets keys until there is a place for one more, starting with the
-// shard at index first. If none is full, it returns the least time until one is.
-// The caller holds no lock.
-func (k *Keyed[K]) makeRoom(first int) (retryAfter time.Duration) {
-	now := time.Since(k.epoch)
+// makeRoom forgets keys until there is a place for one more. If none is full, it
+// returns the least time until one is. The caller holds no lock.
+//
+// The shards take turns, so that none grows far beyond its share.
+func (k *Keyed[K]) makeRoom() (retryAfter time.Duration) {
+	now, turn := time.Since(k.epoch), k.turn.Load()
 	due := forever
-	for i := range shardCount {
-		s := &k.shards[(first+i)%shardCount]
+	for i := range uint32(shardCount) {
+		s := &k.shards[(turn+i)%shardCount]
 		if s.due.Load() <= int64(now) {
+			k.turn.Store(turn + i + 1)
 			k.forget(s, true)
 		}
 		due = min(due, time.Duration(s.due.Load()))
