@@ -132,6 +132,34 @@ func TestLateTimerBecomesCreditForWaitsAlone(t *testing.T) {
 	}
 }
 
+func TestCreditThatFallsShortStillShortensAWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := drained(1000, 2)
+		startN(t, b, 1)
+		stall(b, 4*ms) // one token for the waiter, two for the bucket, one of credit
+		equal(t, "TryTake", b.TryTake(2), Decision{OK: true})
+		equal(t, "wait", timed(func() { is(t, b.WaitN(t.Context(), 2), nil) }), ms)
+	})
+}
+
+func TestOverdueWaiterGoesBeforeALaterPause(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := drained(1, 1)
+		c := startN(t, b, 1)
+		skip(b, time.Second)
+		b.PauseFor(time.Hour)
+		is(t, c.outcome(), nil)
+	})
+}
+
+func TestBucketIsFullAfterItsEarningsPass64Bits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := drained(1e10, 1e9)
+		time.Sleep(time.Duration(math.MaxUint64/b.lane.Load().plan.gain + 1))
+		equal(t, "TryTake", b.TryTake(1e9), Decision{OK: true})
+	})
+}
+
 func TestWaitersGetTheWholeRateAtBurstOne(t *testing.T) {
 	for _, r := range []int64{3, 10_000, 7e8, 1e10} {
 		synctest.Test(t, func(t *testing.T) {
@@ -265,6 +293,17 @@ func TestContentionNeitherRefusesNorLosesATokenThatIsThere(t *testing.T) {
 		}
 	})
 	equal(t, "Allow", b.Allow(), false)
+}
+
+func TestContentionSpendsNoTokenTwice(t *testing.T) {
+	const goroutines, each = 4, 200_000
+	b := New(0, goroutines*each)
+	together(goroutines, func(int) {
+		for range each {
+			b.Allow()
+		}
+	})
+	equal(t, "tokens", b.Stats().Tokens, 0)
 }
 
 func TestCancelRacingGrantAndSetRateLosesNoToken(t *testing.T) {

@@ -71,6 +71,18 @@ func TestShortWriteIsRefunded(t *testing.T) {
 	equal(t, "tokens", b.Stats().Tokens, 70)
 }
 
+func TestEmptyWriteIsPassedOnForNothing(t *testing.T) {
+	r, w := io.Pipe()
+	r.Close()
+	ctx, cancel := context.WithCancel(t.Context())
+	paced := NewWriter(ctx, w, New(0, 0))
+	_, err := paced.Write(nil)
+	is(t, err, io.ErrClosedPipe)
+	cancel()
+	_, err = paced.Write(nil)
+	is(t, err, context.Canceled)
+}
+
 func TestTransfersOutliveAShrinkingBurst(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := drained(100, 1000)

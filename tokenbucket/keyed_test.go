@@ -59,6 +59,76 @@ func TestOnlyLiveKeysKeepANewOneOut(t *testing.T) {
 	}
 }
 
+func TestNoRefilledKeyIsOverlookedAmongMany(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const keys, perSecond = 8000, 20
+		k := NewKeyed[int](1, keys, WithMaxKeys(keys))
+		for key := range keys {
+			k.TryTake(key, 1+key/perSecond)
+		}
+		for second := range 100 {
+			time.Sleep(time.Second)
+			admitted := 0
+			for k.TryTake(keys+second*perSecond+admitted, keys).OK {
+				admitted++
+			}
+			equal(t, "new keys", admitted, perSecond)
+		}
+	})
+}
+
+func TestRowThatMovesTakesItsDueTimeAlong(t *testing.T) {
+	var s shard[int]
+	s.resizeLocked(3*pageSize, 0)
+	for key := range 3 * pageSize { // all in one run, the last page due soonest
+		s.add(1, key, account{level: level{at: time.Duration(10 - key/pageSize)}, terms: &terms{}})
+	}
+	s.rows[0].value.level.at = 0
+	copy(s.pages, []time.Duration{0, 9, 8})
+	s.forgetPageLocked(0, 0, true)
+	equal(t, "due times", [3]time.Duration(s.pages), [3]time.Duration{9, 8, 8})
+}
+
+func TestKeyRefilledByANewPlanGivesUpItsPlace(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := rate.Limit(0)
+		k := NewKeyedFunc(func(string) (rate.Limit, int) { return r, 1 }, WithMaxKeys(1))
+		k.Allow("old")
+		equal(t, "Allow", k.Allow("new"), false)
+		r = 1
+		time.Sleep(time.Second)
+		equal(t, "TryTake", k.TryTake("old", 1), Decision{RetryAfter: time.Second})
+		time.Sleep(time.Second)
+		equal(t, "Allow", k.Allow("new"), true)
+	})
+}
+
+func TestSweepsDoNotMakeABusyKeyBeAskedAboutSooner(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var last time.Time
+		k := NewKeyedFunc(func(string) (rate.Limit, int) {
+			if since := time.Since(last); since < time.Second {
+				t.Errorf("asked again after %v", since)
+			}
+			last = time.Now()
+			return 1000, 1
+		})
+		for range 100 {
+			k.Allow("a")
+			time.Sleep(300 * ms)
+		}
+	})
+}
+
+func TestEachKeyKeepsItsOwnAmongManyPlans(t *testing.T) {
+	k := NewKeyedFunc(func(key int) (rate.Limit, int) { return 0, key })
+	for round := range 2 {
+		for key := 2; key < 2000; key++ {
+			equal(t, "Remaining", k.TryTake(key, 1).Remaining, key-1-round)
+		}
+	}
+}
+
 func TestNewKeyAtTheCapIsRefusedWithAFiniteDelay(t *testing.T) {
 	for r, want := range map[rate.Limit]time.Duration{0.5: 2 * time.Second, 0: time.Minute} {
 		synctest.Test(t, func(t *testing.T) {
@@ -160,7 +230,12 @@ func TestChangedPlanReachesWaitersWhenNobodyCalls(t *testing.T) {
 		r.Store(10)
 		equal(t, "wait", timed(func() { is(t, <-c.result, nil) }), 600*ms)
 
-		k.PauseFor("a", time.Hour)
+		r.Store(0)
+		time.Sleep(50 * ms)
+		k.Charge("a", 100)
+		time.Sleep(time.Second)
+		equal(t, "back on the first plan", k.TryTake("a", 1), Decision{RetryAfter: forever})
+
 		r.Store(-1)
 		equal(t, "error", fmt.Sprint(wait(t.Context())), "tokenbucket: the limit function panicked: no plan")
 	})

@@ -521,10 +521,15 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 	})
 }
 
-// stall moves b's clock on by d while its timer stands still, and then fires it.
-func stall(b *Bucket, d time.Duration) {
+// skip moves b's clock on by d while its timer stands still.
+func skip(b *Bucket, d time.Duration) {
 	b.q.Lock()
 	b.epoch = b.epoch.Add(-d)
 	b.q.Unlock()
+}
+
+// stall has b's timer fire only after d.
+func stall(b *Bucket, d time.Duration) {
+	skip(b, d)
 	b.ring()
 }
