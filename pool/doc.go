@@ -10,7 +10,7 @@
 // A caller never dials. It joins a queue, first come, first served, and takes
 // whichever comes first: a new resource or a returned one. If it gives up, the
 // resource that was being made is kept for the next caller. Closing happens in
-// the background too, and so does checking while callers are queued. So an
+// the background too, and so does checking while callers are queued. So a
 // caller who gives up waiting wastes nothing, and an overloaded pool keeps its
 // resources and goes on lending at full capacity. Those whom it cannot serve
 // within [Config.MaxWait] get [sluice.ErrOverloaded].
@@ -19,14 +19,16 @@
 //
 // If callers give up sooner than MaxWait, lasting overload would have each
 // served just before its deadline, its work cut short and its resource closed.
-// The pool stops that at the first sign: a caller who spent over half its time in
-// the queue, and whose resource was discarded or failed Reset after its deadline.
-// From then on a waiter who is past half its time is shed, with ErrOverloaded,
-// unless it is the only one. That lasts until none has been shed for 10 s.
+// The pool stops that at the first sign: a caller spent over half its time in the
+// queue, and after its deadline the resource was discarded or failed Reset or
+// Check. From then on a waiter who is past half its time is shed, with
+// ErrOverloaded, unless it is the only one. That lasts for a second, and after
+// that until the queue is empty.
 //
-// The loans that were late at the onset are still lost, and it cannot save work
-// that needs over half the deadline. To lose nothing, keep MaxWait below the
-// callers' deadline by at least the length of a loan.
+// Shedding may refuse a caller who would just have made it. The loans that were
+// late at its onset are still lost, and it cannot save work that needs over half
+// the deadline. To lose no resource, keep MaxWait below the callers' deadline by
+// at least the length of a loan.
 //
 // # Keep the lease
 //

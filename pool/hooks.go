@@ -50,7 +50,7 @@ func (p *Pool[T]) checkForQueue(r *resource[T]) {
 		p.counts.checking.Add(-1)
 		if err != nil {
 			p.failedChecks.Add(1)
-			p.retireLocked(r)
+			p.discardLocked(r, now)
 			return
 		}
 		p.trust(r, now)

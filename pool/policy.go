@@ -10,8 +10,6 @@ import (
 const (
 	firstBackoff = 10 * time.Millisecond
 	lastBackoff  = time.Second
-
-	shedMemory = 10 * time.Second // shedding stops when it has been needless for this long
 )
 
 // later adds two durations that are not negative, and stops at Never.
@@ -31,9 +29,6 @@ func drawLifetime(longest time.Duration) time.Duration {
 // patience is how long to count on a call of New. It exceeds the timeout so that
 // a call that heeds its context gets to report its own error.
 func patience(timeout time.Duration) time.Duration { return later(timeout, timeout/4) }
-
-// pastHalfway reports whether a caller has used up more than half of its time.
-func pastHalfway(start, now, deadline time.Duration) bool { return now-start > deadline-now }
 
 // queueIsFull reports whether one more waiter would be one too many.
 func queueIsFull(maxWaiters, waiting, limit, inUse int64) bool {

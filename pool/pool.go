@@ -26,12 +26,12 @@ type Pool[T any] struct {
 
 	// q's lock guards the fields below it. Take it with lock, which also stops
 	// the fast path.
-	q         *queue[T]
-	maker     maker
-	sweeper   *time.Timer   // runs while there are resources
-	shedUntil time.Duration // see discard
-	closed    bool
-	drained   chan struct{} // what Close waits on, while anything is alive
+	q       *queue[T]
+	maker   maker
+	sweeper *time.Timer // runs while there are resources
+	shedder shedder
+	closed  bool
+	drained chan struct{} // what Close waits on, while anything is alive
 
 	counts counts
 }

@@ -108,6 +108,9 @@ func (p *Pool[T]) refuseLocked(c *caller) error {
 }
 
 func (p *Pool[T]) enqueueLocked(done <-chan struct{}, deadline time.Duration, c *caller) *waitq.Waiter[request[T]] {
+	if p.q.Front() == nil {
+		p.shedder.sawEmptyQueue(c.now)
+	}
 	// The clock was read before the lock was taken, so two callers may join a
 	// little out of order. The second then expires late by as little.
 	w := p.q.Push(done, request[T]{deadline: deadline}, c.start)
@@ -183,8 +186,8 @@ func (p *Pool[T]) firstLocked(now time.Duration) *waitq.Waiter[request[T]] {
 			return nil
 		case now-w.Since >= p.cfg.MaxWait:
 			cause = errWaitedTooLong
-		case now < p.shedUntil && p.q.Len() > 1 && pastHalfway(w.Since, now, w.Value.deadline):
-			cause, p.shedUntil = errShed, later(now, shedMemory)
+		case p.shedder.on && p.q.Len() > 1 && pastHalfway(w.Since, now, w.Value.deadline):
+			cause = errShed
 		default:
 			return w
 		}
@@ -192,29 +195,6 @@ func (p *Pool[T]) firstLocked(now time.Duration) *waitq.Waiter[request[T]] {
 			p.counts.rejected.Add(1)
 		}
 	}
-}
-
-// discard retires a resource that its loan has spoilt.
-//
-// Under lasting overload a fair queue serves each caller just before its
-// deadline. If work that is cut short spoils the resource, every loan then costs
-// one and none succeeds. So the first such loss starts the shedding of waiters
-// who are as late. Nothing else does, since a late loan may well be of use.
-func (p *Pool[T]) discard(r *resource[T]) {
-	now := p.now()
-	p.lock()
-	defer p.unlock()
-	if now >= r.lateLoanEnds {
-		p.shedUntil = later(now, shedMemory)
-	}
-	p.retireLocked(r)
-}
-
-func (p *Pool[T]) deadlineOf(ctx context.Context) time.Duration {
-	if deadline, ok := ctx.Deadline(); ok {
-		return max(deadline.Sub(p.epoch), 0)
-	}
-	return Never
 }
 
 // expireWaiters is what the alarm calls. A handover leaves the alarm alone,

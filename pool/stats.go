@@ -25,7 +25,8 @@ type Stats struct {
 	Created int64 // resources that New has made
 	Closed  int64 // resources closed, for whatever reason
 
-	// Three of the reasons for closing, counted as the closing starts.
+	// Three of the reasons for closing. Each counts as soon as it applies, so
+	// Expired includes resources that are still on their last loan.
 	IdledOut int64 // MaxIdleTime passed
 	Expired  int64 // MaxLifetime passed
 	Leaked   int64 // the garbage collector found the lease
