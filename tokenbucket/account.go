@@ -104,7 +104,7 @@ func (a *account) fullAt(now time.Duration) time.Duration {
 	switch {
 	case b.level.full(b.now): // and so lock has served everyone
 		return now
-	case !b.credit.isZero(): // which may yet go into the bucket
+	case !b.credit.isZero(): // which may yet pay off a debt
 		return b.now + 1
 	}
 	return b.level.fullAt(p)

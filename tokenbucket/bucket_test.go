@@ -132,12 +132,16 @@ func TestLateTimerBecomesCreditForWaitsAlone(t *testing.T) {
 	}
 }
 
-func TestCreditThatFallsShortStillShortensAWait(t *testing.T) {
+func TestCreditThatFallsShortShortensAWaitAndNothingElse(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := drained(1000, 2)
 		startN(t, b, 1)
 		stall(b, 4*ms) // one token for the waiter, two for the bucket, one of credit
 		equal(t, "TryTake", b.TryTake(2), Decision{OK: true})
+		c := startN(t, b, 2)
+		c.cancel()
+		is(t, c.outcome(), context.Canceled)
+		equal(t, "Allow, after a waiter left", b.Allow(), false)
 		equal(t, "wait", timed(func() { is(t, b.WaitN(t.Context(), 2), nil) }), ms)
 	})
 }

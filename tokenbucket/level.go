@@ -67,7 +67,7 @@ func (l *level) spend(p *plan, now time.Duration, price uint128) bool {
 
 // delay returns how long it takes until price can have been spent, in parts no
 // larger than the burst.
-func (l *level) delay(p *plan, now time.Duration, price uint128) time.Duration {
+func (l level) delay(p *plan, now time.Duration, price uint128) time.Duration {
 	if l.at == forever {
 		return forever
 	}

@@ -8,9 +8,9 @@ import (
 )
 
 // This file is a Bucket's slow path. Invariant: whenever the lock is free and
-// callers wait, the lane is shut, there is no credit, no waiter wants more than
-// the burst, and the alarm is set for when the first can be served. Waiters hold
-// no tokens, so there is nothing to undo when one leaves.
+// callers wait, the lane is shut, no waiter wants more than the burst, and the
+// alarm is set for when the first can be served. Waiters hold no tokens, so there
+// is nothing to undo when one leaves.
 
 // maxLateness bounds both the credit for a late timer and how long it lasts.
 const maxLateness = 5 * time.Millisecond
@@ -37,13 +37,13 @@ func (b *Bucket) advanceLocked() *plan {
 	// Read after the swap, the clock is no older than any grant by the lane.
 	b.now = time.Since(b.epoch)
 	p := &l.plan
-	spilt := b.level.advance(p, b.now)
-	if b.q.Front() != nil {
+	if b.now >= b.lapsesAt {
+		b.credit = uint128{}
+	}
+	if spilt := b.level.advance(p, b.now); b.q.Front() != nil && !spilt.isZero() {
 		// The first waiter's turn came no later than the bucket filled, so
 		// nothing would have spilt had the alarm been punctual.
-		b.credit, b.lapsesAt = spilt.atMost(p.earnings(maxLateness)), later(b.now, maxLateness)
-	} else if b.now >= b.lapsesAt {
-		b.credit = uint128{}
+		b.credit, b.lapsesAt = b.credit.plus(spilt).atMost(p.earnings(maxLateness)), later(b.now, maxLateness)
 	}
 	return p
 }
@@ -53,13 +53,17 @@ func (b *Bucket) settleLocked() {
 	p := &l.plan
 	b.serveLocked(p)
 	if w := b.q.Front(); w != nil {
-		b.q.SetAlarm(b.now, later(b.now, b.level.delay(p, b.now, p.price(w.Value))), b.ring)
+		b.q.SetAlarm(b.now, later(b.now, b.creditedLocked().delay(p, b.now, p.price(w.Value))), b.ring)
 	} else if b.credit.isZero() && !b.level.paused(b.now) {
 		if next := l.open(b.level); next != l {
 			b.lane.Store(next)
 		}
 	}
 }
+
+// creditedLocked returns the level as a waiter sees it. Should the credit lapse
+// first, the waiter's alarm comes early and is set again.
+func (b *Bucket) creditedLocked() level { return level{b.level.lack.minus(b.credit), b.level.at} }
 
 // serveLocked grants tokens from the front, up to the first who must wait on.
 func (b *Bucket) serveLocked(p *plan) {
@@ -78,13 +82,12 @@ func (b *Bucket) serveLocked(p *plan) {
 // spendLocked takes n tokens for a caller of WaitN. The credit goes first, since
 // it lapses: on any debt, and then on the tokens.
 func (b *Bucket) spendLocked(p *plan, n int) bool {
-	price, debt, lv := p.price(n), b.level.debt(p), b.level
-	lv.lack = lv.lack.minus(debt.atMost(b.credit))
-	credit := b.credit.minus(debt)
-	if !lv.spend(p, b.now, price.minus(credit)) {
+	price, debt := p.price(n), b.level.debt(p)
+	b.level.lack, b.credit = b.level.lack.minus(debt.atMost(b.credit)), b.credit.minus(debt)
+	if !b.level.spend(p, b.now, price.minus(b.credit)) {
 		return false
 	}
-	b.level, b.credit = lv, credit.minus(price)
+	b.credit = b.credit.minus(price)
 	return true
 }
 
@@ -151,15 +154,10 @@ func (b *Bucket) join(r request) (*waitq.Waiter[int], error) {
 	if b.q.Front() == nil && b.spendLocked(p, r.n) {
 		return nil, nil
 	}
-
-	// Any credit would lapse during the wait, so it goes toward it now.
-	lv := b.level
-	lv.lack = lv.lack.minus(b.credit)
-	if err := r.refusal(p, lv, b.now, b.queued, b.q.Len(), b.maxWaiters); err != nil {
+	if err := r.refusal(p, b.creditedLocked(), b.now, b.queued, b.q.Len(), b.maxWaiters); err != nil {
 		b.rejected.Add(1)
 		return nil, err
 	}
-	b.level, b.credit = lv, uint128{}
 	b.queued = b.queued.plus(uint128{lo: uint64(r.n)})
 	if b.ring == nil {
 		b.ring = func() {
