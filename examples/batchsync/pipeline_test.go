@@ -79,6 +79,24 @@ func TestEverySlotIsKeptBusyAndNoMore(t *testing.T) {
 	})
 }
 
+func TestASlowRowKeepsNoOtherFromBeingSaved(t *testing.T) {
+	withUsers(t, 300, func(t *testing.T, db *database.DB) {
+		var saved int64
+		var j *job
+		j = simulate(t, db, slowly(func(c call) int {
+			if c.id == 1 {
+				time.Sleep(5 * time.Second)
+				saved = j.users.synced.Load()
+			}
+			return http.StatusOK
+		}))
+		check(t, j.run(t.Context(), nil))
+		if saved != 299 {
+			t.Errorf("%d rows were saved while the first was under way, want 299", saved)
+		}
+	})
+}
+
 func TestRateSpacesEveryAttempt(t *testing.T) {
 	withUsers(t, 50, func(t *testing.T, db *database.DB) {
 		api := slowly(func(c call) int { return []int{500, 200}[c.attempt-1] })
