@@ -5,6 +5,10 @@ import (
 	"time"
 )
 
+// Invariant: a resource is judged by a clock reading taken after it left the
+// stack. Against an earlier one, a loan that came in between would seem to lie in
+// the future, and excuse the check.
+
 // Acquire lends a resource: the idle one that was used last, or else the first
 // that is made or returned for this caller's place in the queue.
 //
@@ -21,8 +25,8 @@ func (p *Pool[T]) Acquire(ctx context.Context) (Lease[T], error) {
 	if err := ctx.Err(); err != nil {
 		return Lease[T]{}, err
 	}
-	now := p.now()
 	r := p.idle.pop()
+	now := p.now()
 	if r != nil && now < r.expiresAt && !p.due(r, now) {
 		p.trust(r, now)
 		return r.lend(), nil
@@ -38,6 +42,7 @@ func (p *Pool[T]) Acquire(ctx context.Context) (Lease[T], error) {
 			} else if queued {
 				return r.lend(), nil
 			}
+			c.now = p.now()
 		}
 		if p.vet(ctx, &c, r) {
 			return r.lend(), nil
@@ -54,28 +59,32 @@ func (p *Pool[T]) Acquire(ctx context.Context) (Lease[T], error) {
 // caller, or overtakes a waiter. ctx is for [Hooks.Check]; if it has ended,
 // TryAcquire lends nothing.
 func (p *Pool[T]) TryAcquire(ctx context.Context) (Lease[T], bool) {
-	if ctx.Err() != nil || p.idle.plainlyEmpty() {
+	if ctx.Err() != nil {
 		return Lease[T]{}, false
 	}
-	now := p.now()
-	c := caller{start: now, now: now}
-	for {
-		r := p.idle.pop()
-		if r == nil {
-			p.lock()
-			r = p.takeLocked()
-			p.unlock()
-		}
-		if r == nil {
-			return Lease[T]{}, false
+	var c caller
+	for r := p.takeIdle(); r != nil; r = p.takeIdle() {
+		if c.now = p.now(); !c.letDown {
+			c.start = c.now
 		}
 		if p.vet(ctx, &c, r) {
 			return r.lend(), true
 		}
 		if c.wary || endOf(ctx) != nil || c.waited() >= p.cfg.MaxWait {
-			return Lease[T]{}, false
+			break
 		}
 	}
+	return Lease[T]{}, false
+}
+
+// takeIdle returns an idle resource that no waiter has a claim to, or nil.
+func (p *Pool[T]) takeIdle() *resource[T] {
+	if r := p.idle.pop(); r != nil || p.idle.plainlyEmpty() {
+		return r
+	}
+	p.lock()
+	defer p.unlock()
+	return p.takeLocked()
 }
 
 // A caller is the state of one call that looks for a resource.

@@ -160,6 +160,44 @@ func TestFastAndSlowPathsLoseNothingBetweenThem(t *testing.T) {
 	}
 }
 
+// A caller must not take a resource for fresh because somebody else borrowed and
+// returned it after the caller had read the clock.
+func TestNoLoanEscapesItsCheckInARace(t *testing.T) {
+	for _, cfg := range []pool.Config{{MaxSize: 8}, {MaxSize: 2}, {MaxSize: 8, MinIdle: 4}} {
+		cfg.MaxWait = pool.Never
+		p, _ := pool.New(pool.Hooks[*bool]{
+			New:   func(context.Context) (*bool, error) { return new(true), nil },
+			Check: func(_ context.Context, checked *bool) error { *checked = true; return nil },
+		}, cfg)
+		var unchecked atomic.Int64
+		use := func(l pool.Lease[*bool]) {
+			if !*l.Value() {
+				unchecked.Add(1)
+			}
+			*l.Value() = false
+			l.Release()
+		}
+		var wg sync.WaitGroup
+		for range 4 {
+			wg.Go(func() {
+				for range 10000 {
+					if l, err := p.Acquire(t.Context()); err == nil {
+						use(l)
+					} else {
+						t.Error(err)
+					}
+					if l, ok := p.TryAcquire(t.Context()); ok {
+						use(l)
+					}
+				}
+			})
+		}
+		wg.Wait()
+		matches(t, p.Close(within(t, time.Minute)), nil)
+		equal(t, "unchecked loans", unchecked.Load(), 0)
+	}
+}
+
 func TestOfTwoReleasesAtOnceOnlyOneCounts(t *testing.T) {
 	p := plainPool(t, pool.Config{MaxSize: 1})
 	var current atomic.Pointer[pool.Lease[*token]]
