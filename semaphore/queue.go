@@ -92,7 +92,7 @@ func (s *Weighted) releaseSlow(n int64) {
 	}
 	s.held -= n
 	if s.held == 0 && s.drained != nil {
-		close(s.drained)
+		defer close(s.drained) // once the word is published, or Stats would contradict Close
 		s.drained = nil
 	}
 	s.serveLocked()

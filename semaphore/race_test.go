@@ -153,3 +153,18 @@ func TestNobodyEntersOnceAPauseHasDrained(t *testing.T) {
 	stop.Store(true)
 	wg.Wait()
 }
+
+func TestNothingIsInUseOnceCloseHasReturned(t *testing.T) {
+	for range 5000 {
+		s := full(1)
+		var wg sync.WaitGroup
+		wg.Go(func() { s.Release(1) })
+		if err := s.Close(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		if got := s.Stats(); got.InUse != 0 {
+			t.Fatalf("%+v after Close", got)
+		}
+		wg.Wait()
+	}
+}
