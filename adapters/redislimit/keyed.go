@@ -73,7 +73,7 @@ func (k *Keyed) leave(key string, l *keyedLine) {
 	delete(k.lines, key)
 	l.q.Lock()
 	defer l.q.Unlock()
-	if !l.busy { // else its reply would go to another key's callers
+	if !l.busy { // else another key's callers would wait for its trip, and share its errors
 		k.spares.Put(l)
 	}
 }

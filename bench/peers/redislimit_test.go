@@ -18,14 +18,18 @@ import (
 	"github.com/sluice/sluice/internal/integration/testserver"
 )
 
+// redisClient is never closed, since a trip may outlast the benchmark that began it.
+var redisClient *redis.Client
+
 // emptyRedis returns a client, with go-redis's defaults, of an empty server.
 func emptyRedis(b *testing.B) *redis.Client {
-	rdb := redis.NewClient(&redis.Options{Addr: testserver.SharedRedis(b)})
-	b.Cleanup(func() { rdb.Close() })
-	if err := rdb.FlushAll(b.Context()).Err(); err != nil {
+	if redisClient == nil {
+		redisClient = redis.NewClient(&redis.Options{Addr: testserver.SharedRedis(b)})
+	}
+	if err := redisClient.FlushAll(b.Context()).Err(); err != nil {
 		b.Fatal(err)
 	}
-	return rdb
+	return redisClient
 }
 
 type redisDecider func(ctx context.Context, key string) (admitted bool, err error)

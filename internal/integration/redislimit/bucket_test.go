@@ -130,6 +130,32 @@ func TestTokensOfACallerWhoLeftMidTripPassToTheNext(t *testing.T) {
 	})
 }
 
+func TestTryTakeIsNotRefusedForAWaiterWhoLeftMidTrip(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		b := must(redislimit.NewBucket(w.wire(10*ms).client, newKey(), 1e-3, 10))
+		wantTake(t, b, 5, decision{OK: true, Remaining: 5})
+		ctx, cancel := context.WithCancel(t.Context())
+		beginWait(t.Context(), b, 0)
+		beginWait(ctx, b, 10)
+		time.AfterFunc(25*ms, cancel)
+		wantTake(t, b, 1, decision{OK: true, Remaining: 4})
+	})
+}
+
+func TestWaitersWakeAtRandomSoThatNoProcessAlwaysWins(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		b, start := emptyBucket(t, w.client, newKey(), 10, 1), time.Now()
+		var late []time.Duration
+		for range 50 {
+			check(t, b.WaitN(t.Context(), 1))
+			late = append(late, time.Since(start)%(100*ms))
+		}
+		if least, most := slices.Min(late), slices.Max(late); most-least < jitter/2 || most > jitter {
+			t.Errorf("they woke from %v to %v late", least, most)
+		}
+	})
+}
+
 func TestHopelessWaitFailsAtOnce(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		b := emptyBucket(t, w.client, newKey(), 1, 5)
@@ -248,6 +274,11 @@ func TestPauseHoldsACallerWhoseGrantIsOnItsWay(t *testing.T) {
 		pass(15 * ms)
 		b.PauseFor(time.Second)
 		waiter.want(t, nil, 1115*ms, 30*ms)
+
+		pass(time.Second)
+		time.AfterFunc(15*ms, func() { b.PauseFor(time.Second) })
+		wantTake(t, b, 1, decision{RetryAfter: 1100 * ms})
+		pass(time.Second)
 	})
 }
 
@@ -336,7 +367,7 @@ func TestServerClockSetBackNeitherStallsNorGives(t *testing.T) {
 	})
 }
 
-func TestKeyedNeverGivesOneKeyAnothersReply(t *testing.T) {
+func TestAbandonedTripOnOneKeyDoesNotTouchAnother(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		k := must(redislimit.NewKeyed(w.wire(10*ms).client, newKey(), 1e-3, 5))
 		must(k.TryTake(t.Context(), "spent", 5))
@@ -345,8 +376,9 @@ func TestKeyedNeverGivesOneKeyAnothersReply(t *testing.T) {
 		if _, err := k.TryTake(ctx, "fresh", 5); !errors.Is(err, context.DeadlineExceeded) {
 			t.Fatalf("got %v, want the deadline", err)
 		}
-		if d := must(k.TryTake(t.Context(), "spent", 1)); d.OK {
-			t.Errorf("an empty bucket granted %+v", d)
+		start := time.Now()
+		if d := must(k.TryTake(t.Context(), "spent", 1)); d.OK || time.Since(start) != 20*ms {
+			t.Errorf("got %+v after %v; want a refusal after one trip", d, time.Since(start))
 		}
 	})
 }

@@ -145,6 +145,27 @@ func TestProcessesAreServedInTheOrderTheyCame(t *testing.T) {
 	})
 }
 
+func TestLaterWaitersDoNotRideOnTheirProcesssTurn(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		_, process := semaphores(w.client, 3)
+		_, leave := hold(t, process(), 3)
+		a, b, order := process(), process(), make(chan string, 3)
+		join := func(s *redislimit.Semaphore, n int64, name string) {
+			begin(func() error {
+				return s.Do(t.Context(), n, func(context.Context) error { order <- name; return nil })
+			})
+		}
+		join(a, 1, "first")
+		join(b, 3, "second")
+		join(a, 2, "third")
+		pass(time.Second)
+		leave()
+		if got := <-order + " " + <-order + " " + <-order; got != "first second third" {
+			t.Errorf("the order was %s", got)
+		}
+	})
+}
+
 func TestHeavyWaiterIsNotStarvedByABusyProcess(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		var wg sync.WaitGroup
