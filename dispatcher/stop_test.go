@@ -3,7 +3,9 @@ package dispatcher_test
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -200,5 +202,28 @@ func TestACancelAbortsADrain(t *testing.T) {
 		time.AfterFunc(time.Minute, cancel)
 		in := dispatcher.Until(new(counter).stream(), closeAfter(time.Second))
 		equal(t, "error", forEach(ctx, in, 3, func(ctx context.Context, _ int) (int, error) { return 0, hang(ctx) }), "context canceled")
+	})
+}
+
+func TestASourcesDeferredCallsMayWaitForItsContextHoweverTheLoopIsLeft(t *testing.T) {
+	eachWrapper(t, func(t *testing.T, wrap func(dispatcher.Stream[int]) dispatcher.Stream[int]) {
+		in := wrap(source(func(ctx context.Context, yield func(int, error) bool) {
+			defer func() { equal(t, "the source's wait", pause(ctx, time.Hour), context.Canceled) }()
+			for yield(1, nil) {
+				continue
+			}
+		}))
+		for _, leave := range []func(){func() {}, explode, runtime.Goexit} {
+			var consumer sync.WaitGroup
+			consumer.Go(func() {
+				panicOf(func() {
+					for range itemsOf(t, in) {
+						leave()
+						break
+					}
+				})
+			})
+			consumer.Wait()
+		}
 	})
 }

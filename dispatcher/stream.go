@@ -41,17 +41,27 @@ func (s Stream[T]) forward(ctx context.Context, yield func(T, error) bool) (unto
 			panic(p)
 		}
 	}()
-	for item, err := range s(inner) {
+	// The source's deferred calls may wait for its context, so that must end
+	// before they run, even if the loop body panics or calls Goexit.
+	untold = true
+	pass := func(item T, err error) (more bool) {
+		defer func() {
+			if !more {
+				cancel()
+			}
+		}()
 		told := err != nil && reportsEnd(ctx, err)
 		inBody = true
-		more := yield(item, err)
+		untold = yield(item, err) && !told
 		inBody = false
-		if !more || told || ctx.Err() != nil {
-			cancel() // the source's deferred calls may wait for this
-			return more && !told
+		return untold && ctx.Err() == nil
+	}
+	for item, err := range s(inner) {
+		if !pass(item, err) {
+			break
 		}
 	}
-	return true
+	return untold
 }
 
 // reportsEnd reports whether err tells the consumer that ctx has ended. An
