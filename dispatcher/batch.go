@@ -22,6 +22,7 @@ func Batch[T any](in Stream[T], size int, maxWait time.Duration) Stream[[]T] {
 	}
 	return func(ctx context.Context) iter.Seq2[[]T, error] {
 		return func(yield func([]T, error) bool) {
+			in := relink(ctx, in)
 			if maxWait == 0 {
 				batchBySize(in.All(ctx), size, yield)
 				return
@@ -93,8 +94,8 @@ type batcher[T any] struct {
 }
 
 func (b *batcher[T]) run(ctx context.Context, in Stream[T], yield func([]T, error) bool) {
-	ctx, cancel := context.WithCancel(ctx)
-	go b.fill(in.All(ctx))
+	inner, cancel := context.WithCancel(ctx)
+	go b.fill(ctx, in.All(inner))
 	func() {
 		defer b.leave(cancel)
 		for {
@@ -109,10 +110,11 @@ func (b *batcher[T]) run(ctx context.Context, in Stream[T], yield func([]T, erro
 	}
 }
 
-func (b *batcher[T]) fill(in iter.Seq2[T, error]) {
+func (b *batcher[T]) fill(ctx context.Context, in iter.Seq2[T, error]) {
 	returned := false
 	defer func() {
 		p := asPanicError(recover())
+		abortReader(ctx, p)
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		if p != nil {

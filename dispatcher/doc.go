@@ -25,10 +25,13 @@
 // yields a task's failure as an [*ItemError] and goes on. ForEach and Collect
 // stop at the first error. [WithOnError] and [WithDrainOnError] change that.
 //
-// A panic in a task or a source cancels the other tasks, waits for them, and is
-// raised again in the caller's goroutine as a [*PanicError]. A panic in the
-// body of your own loop passes unchanged. A task that calls [runtime.Goexit],
-// as t.Fatal does, fails its item and is not retried.
+// A panic in a task or a source cancels the tasks of every stage, waits for
+// them, and is raised again in the caller's goroutine as a [*PanicError]. It
+// crosses a stage of your own, which may recover it, only when that asks for its
+// next element. A panic in the body of your own loop passes unchanged.
+//
+// A task that calls [runtime.Goexit], as t.Fatal does, fails its item and is not
+// retried.
 //
 // # Two ways to stop
 //

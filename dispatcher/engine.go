@@ -46,7 +46,7 @@ type engine[T, R any] struct {
 
 	parent       context.Context // the caller's
 	ctx          context.Context // the tasks': an abort ends it
-	intake       context.Context // the source's, if there is a feeder: a drain ends it too
+	intake       link            // the source's, if there is a feeder: a drain ends it too
 	cancelTasks  context.CancelFunc
 	cancelIntake context.CancelFunc
 	goroutines   sync.WaitGroup
@@ -91,7 +91,8 @@ func newEngine[T, R any](ctx context.Context, in Stream[T], s stage[T, R], out *
 	e.workers.L = e
 	e.ctx, e.cancelTasks = context.WithCancel(ctx)
 	if e.feeding = !e.slice.load(in); e.feeding {
-		e.intake, e.cancelIntake = context.WithCancel(ctx)
+		e.intake.Context, e.cancelIntake = context.WithCancel(ctx)
+		e.intake.reader = e
 	}
 	return e
 }

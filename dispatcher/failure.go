@@ -108,6 +108,9 @@ func (e *engine[T, R]) abort(p *PanicError) {
 		e.panicked = p
 	}
 	e.Unlock()
+	if e.out != nil { // a ForEach ends its pipeline, whoever's context it was given
+		abortReader(e.parent, p)
+	}
 }
 
 // isAborted reports whether the run has been cancelled. User code may notice

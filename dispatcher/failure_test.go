@@ -240,6 +240,58 @@ func TestAPanicIsRaisedInTheCallerOnceTheRestHaveEnded(t *testing.T) {
 	}
 }
 
+// explodesLater yields 0, and a minute later panics in a task.
+func explodesLater() dispatcher.Stream[int] {
+	return dispatcher.Map(elements(0, 60), 2, slowly(func(_ context.Context, n int) (int, error) {
+		if n > 0 {
+			explode()
+		}
+		return n, nil
+	}))
+}
+
+func checkPanicCancelsFullStage[T any](t *testing.T, name string, in dispatcher.Stream[T]) {
+	wait := func(ctx context.Context, _ T) error { return pause(ctx, time.Hour) }
+	mapped := dispatcher.Map(in, 1, func(ctx context.Context, item T) (int, error) { return 0, wait(ctx, item) })
+	for stage, run := range map[string]func(context.Context){
+		"ForEach": func(ctx context.Context) { _ = dispatcher.ForEach(ctx, in, 1, wait) },
+		"Map":     func(ctx context.Context) { _, _ = dispatcher.Collect(ctx, mapped) },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			start := time.Now()
+			if p, ok := panicOf(func() { run(t.Context()) }).(*dispatcher.PanicError); !ok || p.Value != any(errTask) {
+				t.Errorf("%s into %s: raised %v", name, stage, p)
+			}
+			equal(t, name+" into "+stage, time.Since(start), time.Minute)
+		})
+	}
+}
+
+func TestAPanicCancelsLaterStagesThoughTheyHaveNoSlotFree(t *testing.T) {
+	checkPanicCancelsFullStage(t, "Map", explodesLater())
+	checkPanicCancelsFullStage(t, "two Maps", dispatcher.Map(explodesLater(), 2, same))
+	checkPanicCancelsFullStage(t, "Until", dispatcher.Until(explodesLater(), nil))
+	checkPanicCancelsFullStage(t, "Batch", dispatcher.Batch(explodesLater(), 1, 0))
+	checkPanicCancelsFullStage(t, "timed Batch", dispatcher.Batch(explodesLater(), 2, time.Second))
+	checkPanicCancelsFullStage(t, "source of a timed Batch", dispatcher.Batch(source(func(_ context.Context, yield func(int, error) bool) {
+		yield(0, nil)
+		time.Sleep(time.Minute)
+		explode()
+	}), 2, time.Second))
+}
+
+func TestAPanicThatUserCodeRecoversCancelsNothingBeyondIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		contain := func(ctx context.Context, n int) (int, error) {
+			panicOf(func() { transcript(ctx, explodesLater()) })
+			panicOf(func() { forEach(ctx, explodesLater(), 1, same) })
+			return n, ctx.Err()
+		}
+		in := source(func(ctx context.Context, yield func(int, error) bool) { yield(contain(ctx, 1)) })
+		equal(t, "error", forEach(t.Context(), dispatcher.Map(in, 1, contain), 1, contain), "<nil>")
+	})
+}
+
 func TestAPanicAfterABreakIsNotLost(t *testing.T) {
 	eachSource(t, 2, func(t *testing.T, in dispatcher.Stream[int]) {
 		s := dispatcher.Map(in, 2, func(ctx context.Context, n int) (int, error) {

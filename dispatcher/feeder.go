@@ -15,7 +15,7 @@ func (e *engine[T, R]) feed(in Stream[T]) {
 	}()
 	if e.intake.Err() == nil {
 		index := 0
-		for item, err := range in(e.intake) {
+		for item, err := range in(&e.intake) {
 			if !e.take(input[T]{item, index}, err) {
 				break
 			}

@@ -17,7 +17,14 @@ import (
 //
 // Wrap the source itself: a stage inside Until would be aborted, not drained.
 func Until[T any](source Stream[T], stop <-chan struct{}) Stream[T] {
-	until := func(ctx context.Context) iter.Seq2[T, error] {
+	return func(ctx context.Context) iter.Seq2[T, error] {
+		return until(relink(ctx, source), stop).All(ctx)
+	}
+}
+
+// until ends silently at a cancel too, which All then reports.
+func until[T any](source Stream[T], stop <-chan struct{}) Stream[T] {
+	return func(ctx context.Context) iter.Seq2[T, error] {
 		return func(yield func(T, error) bool) {
 			ctx, cancel := context.WithCancel(ctx)
 			var watcher sync.WaitGroup
@@ -47,7 +54,6 @@ func Until[T any](source Stream[T], stop <-chan struct{}) Stream[T] {
 			}
 		}
 	}
-	return Stream[T](until).All // which reports a cancel by the caller
 }
 
 func isClosed(ch <-chan struct{}) bool {
