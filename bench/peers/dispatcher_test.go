@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -18,8 +19,9 @@ import (
 )
 
 // Each peer is used in its quickest form that bounds the queue, even where that
-// form reports no errors. pond's queue is as long as its limit, and rill's has
-// a length of its own; ForEach takes nothing that it cannot start.
+// form reports no errors. pond's queue is as long as its limit. rill reads 64
+// items ahead of a slice and one ahead of a sequence; the latter is timed as
+// impl=rillseq, the like of impl=sluiceseq, which takes nothing it cannot start.
 var forEachImpls = []workload.Impl[workload.ForEach]{
 	{Name: "pond", Run: func(ctx context.Context, items []int, limit int, task func(context.Context, int) error) error {
 		p := pond.NewPool(limit, pond.WithContext(ctx), pond.WithQueueSize(limit))
@@ -58,9 +60,20 @@ var forEachImpls = []workload.Impl[workload.ForEach]{
 		p.Wait()
 		return nil
 	}},
-	{Name: "rill", Run: func(ctx context.Context, items []int, limit int, task func(context.Context, int) error) error {
-		return rill.ForEach(rill.FromSlice(items, nil), limit, func(item int) error { return task(ctx, item) })
-	}},
+	{Name: "rill", Run: rillForEach(rill.FromSlice[int])},
+	{Name: "rillseq", Run: rillForEach(rillSeq)},
+}
+
+type rillSource func([]int, error) <-chan rill.Try[int]
+
+func rillSeq(items []int, err error) <-chan rill.Try[int] {
+	return rill.FromSeq(slices.Values(items), err)
+}
+
+func rillForEach(source rillSource) workload.ForEach {
+	return func(ctx context.Context, items []int, limit int, task func(context.Context, int) error) error {
+		return rill.ForEach(source(items, nil), limit, func(item int) error { return task(ctx, item) })
+	}
 }
 
 var mapImpls = []workload.Impl[workload.Map]{
@@ -79,10 +92,15 @@ var mapImpls = []workload.Impl[workload.Map]{
 		s.Wait()
 		return first
 	}},
-	{Name: "rill", Run: func(ctx context.Context, items []int, limit int, task func(context.Context, int) (int, error), consume func(int)) error {
-		results := rill.OrderedMap(rill.FromSlice(items, nil), limit, func(item int) (int, error) { return task(ctx, item) })
+	{Name: "rill", Run: rillMap(rill.FromSlice[int])},
+	{Name: "rillseq", Run: rillMap(rillSeq)},
+}
+
+func rillMap(source rillSource) workload.Map {
+	return func(ctx context.Context, items []int, limit int, task func(context.Context, int) (int, error), consume func(int)) error {
+		results := rill.OrderedMap(source(items, nil), limit, func(item int) (int, error) { return task(ctx, item) })
 		return rill.ForEach(results, 1, func(result int) error { consume(result); return nil })
-	}},
+	}
 }
 
 func BenchmarkForEach(b *testing.B)      { workload.TrivialForEach(b, forEachImpls) }
