@@ -70,16 +70,26 @@ func (t *table[K, V]) remove(i int, moved func(from, to int)) {
 	t.used--
 }
 
-// The share of rows in use stays in a narrow band: any lower wastes memory on a
-// million keys, and any higher makes for long probes.
-const minLoad, maxLoad = 0.72, 0.86
+// load returns the band for the share of rows in use: any lower wastes memory, and
+// any higher makes for long probes. A small table is likely to be in the cache,
+// where probes are cheap, and has its shard's fixed cost to make up for.
+func load(keys int) (least, most float64) {
+	if keys < 256 {
+		return 0.72, 0.86
+	}
+	return 0.66, 0.75
+}
 
-func (t *table[K, V]) crowded() bool { return float64(t.used+1) > maxLoad*float64(len(t.rows)) }
+func (t *table[K, V]) crowded() bool {
+	_, most := load(t.used + 1)
+	return float64(t.used+1) > most*float64(len(t.rows))
+}
 
 // resize moves the keys to a table with room for so many.
 func (t *table[K, V]) resize(keys int) {
 	old := t.rows
-	rows := slices.Grow([]row[K, V](nil), int(math.Ceil(float64(keys)/minLoad)))
+	least, _ := load(keys)
+	rows := slices.Grow([]row[K, V](nil), int(math.Ceil(float64(keys)/least)))
 	*t = table[K, V]{rows: rows[:cap(rows)]} // all that the allocator set aside
 	for i := range old {
 		if r := &old[i]; r.hash != 0 {
