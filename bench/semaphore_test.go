@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -99,6 +100,42 @@ func BenchmarkSemaphoreQueueShedding(b *testing.B) {
 	})
 }
 
+func BenchmarkSemaphoreCancel(b *testing.B) {
+	workload.CancelWaiter(b, "sluice", func() (func(context.Context) error, func() int64) {
+		s := semaphore.NewWeighted(1)
+		s.TryAcquire(1)
+		return func(ctx context.Context) error { return s.Acquire(ctx, 1) }, func() int64 { return s.Stats().Waiting }
+	})
+}
+
+// Stats is timed at rest, and while others hold a quarter of the limit each: 4
+// never queue, and 64 do. The wider limit makes Stats take the lock.
+func BenchmarkSemaphoreStats(b *testing.B) {
+	for _, limit := range []int64{4, 64 << 30} {
+		for _, others := range []int{0, 4, 64} {
+			b.Run(fmt.Sprintf("limit=%d/others=%d/impl=sluice", limit, others), func(b *testing.B) {
+				s := semaphore.NewWeighted(limit)
+				var load sync.WaitGroup
+				defer load.Wait()
+				ctx, stop := context.WithCancel(b.Context())
+				defer stop()
+				for range others {
+					load.Go(func() {
+						for s.Acquire(ctx, limit/4) == nil {
+							runtime.Gosched()
+							s.Release(limit / 4)
+						}
+					})
+				}
+				b.ReportAllocs()
+				for b.Loop() {
+					s.Stats()
+				}
+			})
+		}
+	}
+}
+
 func BenchmarkSemaphoreTry(b *testing.B) {
 	for _, goroutines := range []int{1, 64} {
 		for _, c := range []struct {
@@ -173,11 +210,14 @@ func (g xsyncGate) Enter(ctx context.Context, n int64) (context.Context, func(er
 	}, nil
 }
 
+// created keeps the compiler from dropping a semaphore that nobody uses.
+var created gate
+
 func BenchmarkSemaphoreNew(b *testing.B) {
 	run := func(b *testing.B, create func() gate) {
 		b.ReportAllocs()
 		for b.Loop() {
-			create()
+			created = create()
 		}
 	}
 	b.Run("impl=sluice", func(b *testing.B) { run(b, func() gate { return semaphore.NewWeighted(8) }) })
