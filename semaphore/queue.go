@@ -10,8 +10,12 @@ import (
 )
 
 // This file is the slow path. Invariant: whenever the lock is free, the first
-// waiter does not fit, no waiter is hopeless, and the alarm is set for the first
-// waiter's expiry, which is the earliest.
+// waiter does not fit, no waiter is hopeless, and the alarm rings no later than
+// the first waiter's expiry, which is the earliest.
+//
+// The alarm is set when the queue begins and when it rings, not at each
+// handover: a new first waiter expires no sooner than the old one. Only a
+// shedding brings expiries forward, and by then the alarm is already due.
 
 // lock takes the lock and stops the fast path, so that s.held is the whole truth.
 func (s *Weighted) lock() {
@@ -174,7 +178,6 @@ func (s *Weighted) serveLocked() {
 			continue
 		}
 		if !s.fitsLocked(w.Value) {
-			s.setAlarmLocked(now)
 			return
 		}
 		if s.q.Grant(w, now) {
@@ -194,6 +197,9 @@ func (s *Weighted) serve() {
 	s.lock()
 	defer s.unlock()
 	s.serveLocked()
+	if s.q.Front() != nil {
+		s.setAlarmLocked(time.Since(s.epoch))
+	}
 }
 
 // leaveLocked removes a waiter whose context has ended. The queue calls it with

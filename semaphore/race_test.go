@@ -168,3 +168,32 @@ func TestNothingIsInUseOnceCloseHasReturned(t *testing.T) {
 		wg.Wait()
 	}
 }
+
+// Nothing is released at the end, so a lost alarm would strand the last callers.
+func TestHandoversAndCancelsNeverLoseTheAlarm(t *testing.T) {
+	for _, bound := range []semaphore.Option{
+		semaphore.WithMaxWait(200 * time.Microsecond),
+		semaphore.WithShedding(20*time.Microsecond, 200*time.Microsecond),
+	} {
+		s := full(1, bound)
+		for range 100 {
+			var granted atomic.Int64
+			var wg sync.WaitGroup
+			ctx, cancel := context.WithCancel(t.Context())
+			for _, ctx := range []context.Context{ctx, t.Context(), ctx, t.Context(), t.Context()} {
+				wg.Go(func() {
+					if s.Acquire(ctx, 1) == nil {
+						granted.Add(1)
+					}
+				})
+				runtime.Gosched()
+			}
+			wg.Go(cancel)
+			s.Release(1)
+			wg.Wait()
+			if free := s.TryAcquire(1); granted.Load() > 1 || free == (granted.Load() == 1) {
+				t.Fatalf("%d grants of one permit; still free: %v", granted.Load(), free)
+			}
+		}
+	}
+}
