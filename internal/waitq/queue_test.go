@@ -1,6 +1,7 @@
 package waitq
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -71,8 +72,14 @@ func TestQueueBehavesLikeASlice(t *testing.T) {
 						joined++
 						q.Lock()
 						c := &caller{joined, q.Push(ctx.Done(), joined, now), now, cancel, make(chan outcome, 1)}
+						place := len(model)
+						if rapid.Bool().Draw(t, "backdated") {
+							c.since -= time.Duration(rapid.IntRange(0, 3).Draw(t, "seconds")) * time.Second
+							q.Backdate(c.w, c.since)
+							place, _ = slices.BinarySearchFunc(model, c, func(a, b *caller) int { return cmp.Compare(a.since, b.since) })
+						}
 						q.Unlock()
-						model = append(model, c)
+						model = slices.Insert(model, place, c)
 						go func() {
 							v, waited, err := q.Wait(ctx, c.w, func(w *Waiter[int]) { q.Fail(w, now, io.ErrClosedPipe) })
 							c.got <- outcome{v, waited, err}
