@@ -37,7 +37,8 @@ func WithRetryAfter(err error, d time.Duration) error {
 }
 
 // RetryAfter reports the delay that [WithRetryAfter] attached to err or to an
-// error that it wraps. Of several, it reports the outermost.
+// error that it wraps. Of several, it reports the first that [errors.As] would
+// find: the outermost, and among joined errors the earliest.
 func RetryAfter(err error) (time.Duration, bool) {
 	if e, ok := errors.AsType[*delayedError](err); ok {
 		return e.delay, true

@@ -45,6 +45,13 @@ func TestRetryAfterFindsTheOutermostDelayThroughAnyWrapping(t *testing.T) {
 	})
 }
 
+func TestRetryAfterFindsTheEarliestOfJoinedDelays(t *testing.T) {
+	deep := fmt.Errorf("calling: %w", sluice.WithRetryAfter(io.EOF, time.Second))
+	if got, _ := sluice.RetryAfter(errors.Join(deep, sluice.WithRetryAfter(io.EOF, time.Hour))); got != time.Second {
+		t.Errorf("RetryAfter = %v", got)
+	}
+}
+
 func TestSuccessCarriesNoDelay(t *testing.T) {
 	if err := sluice.WithRetryAfter(nil, time.Second); err != nil {
 		t.Errorf("WithRetryAfter(nil) = %v", err)
