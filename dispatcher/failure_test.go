@@ -280,6 +280,25 @@ func TestAPanicCancelsLaterStagesThoughTheyHaveNoSlotFree(t *testing.T) {
 	}), 2, time.Second))
 }
 
+func TestAPanicThatOvertakesItsStreamIsRaisedOnceOnRealGoroutines(t *testing.T) {
+	for at := range 200 {
+		var c counter
+		first := dispatcher.Map(c.stream(), 4, func(_ context.Context, n int) (int, error) {
+			if n == at {
+				explode()
+			}
+			return n, nil
+		})
+		batches := dispatcher.Batch(dispatcher.Map(first, 3, same), 2, time.Duration(at%2))
+		raised := panicOf(func() {
+			_ = dispatcher.ForEach(t.Context(), batches, 2, func(context.Context, []int) error { return nil })
+		})
+		if p, ok := raised.(*dispatcher.PanicError); !ok || p.Value != any(errTask) || !c.unwound.Load() {
+			t.Fatalf("item %d: raised %v; unwound: %v", at, raised, c.unwound.Load())
+		}
+	}
+}
+
 func TestAPanicThatUserCodeRecoversCancelsNothingBeyondIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		contain := func(ctx context.Context, n int) (int, error) {

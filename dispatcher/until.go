@@ -13,7 +13,7 @@ import (
 //
 // When stop closes, Until cancels the source's context, forwards the element
 // that the source was producing, if any, and asks for no more. From then on it
-// hides [context.Canceled], and no other error.
+// hides an error that matches [context.Canceled], and no other.
 //
 // Wrap the source itself: a stage inside Until would be aborted, not drained.
 func Until[T any](source Stream[T], stop <-chan struct{}) Stream[T] {
