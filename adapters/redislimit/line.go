@@ -76,6 +76,7 @@ func (l *line) ask(ctx context.Context, r request) (none tokenbucket.Decision, e
 	if err := l.check(); err != nil {
 		return none, err
 	}
+	r.n = min(r.n, l.burst+1) // refused all the same, and does not swamp l.wanted
 	done := ctx.Done()
 
 	l.q.Lock()

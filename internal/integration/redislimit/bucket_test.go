@@ -3,6 +3,7 @@ package redislimit_test
 import (
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -380,5 +381,16 @@ func TestAbandonedTripOnOneKeyDoesNotTouchAnother(t *testing.T) {
 		if d := must(k.TryTake(t.Context(), "spent", 1)); d.OK || time.Since(start) != 20*ms {
 			t.Errorf("got %+v after %v; want a refusal after one trip", d, time.Since(start))
 		}
+	})
+}
+
+func TestHugeRequestDoesNotUpsetTheWaitersCount(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		b := emptyBucket(t, w.wire(ms).client, newKey(), 1, 1500)
+		ctx, cancel := context.WithTimeout(t.Context(), 1600*time.Second)
+		defer cancel()
+		beginWait(ctx, b, 1500)
+		wantTake(t, b, math.MaxInt, decision{RetryAfter: rate.InfDuration})
+		wantTake(t, b, 1, decision{RetryAfter: 1501*time.Second - 4*ms})
 	})
 }
