@@ -70,6 +70,6 @@ if changed or taken > 0 or expires and life > 0 and now + life > expires then
   if life > 3e15 then life = 3e15 end
   local ms = (life - life % 1000) / 1000 + 1000
   value = struct.pack('<c16dddddd', 'sluice:bucket:1:', tokens, part, per, now, pause, now + ms * 1000)
-  redis.call('SET', KEYS[1], value, 'PX', ms)
+  redis.call('SET', KEYS[1], value, 'PX', string.format('%.0f', ms)) -- Redis 7.2 may write a number as 1e+8
 end
 return struct.pack('<dddd', taken, tokens, part, pause)

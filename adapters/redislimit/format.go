@@ -1,6 +1,7 @@
 package redislimit
 
 import (
+	"crypto/sha256"
 	_ "embed" // the scripts
 	"encoding/binary"
 	"fmt"
@@ -40,7 +41,17 @@ func semaphoreKey(key string) string { return "sluice:semaphore:" + key }
 
 // keyedPrefix includes the length, or ("a:b", "c") and ("a", "b:c") would meet.
 func keyedPrefix(prefix string) string {
-	return "sluice:keyed:" + strconv.Itoa(len(prefix)) + ":" + prefix + ":"
+	return "sluice:keyed:" + strconv.Itoa(len(prefix)) + ":" + prefix
+}
+
+// keyedKey hashes a long key. It may come from outside, and could otherwise fill
+// the server's memory or hold up the connection.
+func keyedKey(prefix, key string) string {
+	const longest = 128
+	if len(key) > longest {
+		return fmt.Sprintf("%s#%x", prefix, sha256.Sum256([]byte(key)))
+	}
+	return prefix + ":" + key
 }
 
 // pack appends whole numbers as little-endian doubles, which a script reads

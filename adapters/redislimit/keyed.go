@@ -44,7 +44,7 @@ func NewKeyed(c Client, prefix string, r rate.Limit, burst int, opts ...Option) 
 }
 
 // TryTake is [Bucket.TryTake] on the bucket of key, which may be any bytes. The
-// server stores the key whole, so bound the length of one that comes from outside.
+// server stores a key of up to 128 bytes as it is, and the hash of a longer one.
 func (k *Keyed) TryTake(ctx context.Context, key string, n int) (tokenbucket.Decision, error) {
 	l := k.join(key)
 	defer k.leave(key, l)
@@ -57,7 +57,7 @@ func (k *Keyed) join(key string) *keyedLine {
 	l := k.lines[key]
 	if l == nil {
 		l = k.spares.Get().(*keyedLine)
-		l.key = k.prefix + key
+		l.key = keyedKey(k.prefix, key)
 		k.lines[key] = l
 	}
 	l.callers++

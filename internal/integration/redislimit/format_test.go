@@ -176,3 +176,28 @@ func TestNoTwoLimitersShareAKeyWhateverTheirNames(t *testing.T) {
 		check(t, must(redislimit.NewSemaphore(c, name+"a", 1, patient)).Do(t.Context(), 1, nothing))
 	})
 }
+
+func TestLongKeyIsStoredAsItsHash(t *testing.T) {
+	t.Parallel()
+	ctx, rdb := t.Context(), connect(t, testserver.StartRedis(t).Addr)
+	check(t, rdb.ConfigSet(ctx, "proto-max-bulk-len", "1mb").Err())
+	k := must(redislimit.NewKeyed(redislimit.GoRedis(rdb), "k", never, 1, patient))
+	const hash = "c12cb024a2e5551cca0e08fce8f1c5e314555cc3fef6329ee994a3db752166ae"
+	longest := strings.Repeat("a", 128)
+	for _, key := range []string{strings.Repeat("a", 2<<20), longest, longest + "a", hash, "#" + hash} {
+		for _, want := range []bool{true, false} {
+			if d, err := k.TryTake(ctx, key, 1); d.OK != want || err != nil {
+				t.Fatalf("a key of %d bytes: got %+v, %v; want OK %t", len(key), d, err, want)
+			}
+		}
+	}
+	if rdb.Exists(ctx, "sluice:keyed:1:k:"+longest, "sluice:keyed:1:k#"+hash).Val() != 2 {
+		t.Errorf("the server has the keys %.200q", rdb.Keys(ctx, "*").Val())
+	}
+}
+
+// Redis 7.2.0 to 7.2.4 turn a script's 100000000 into 1e+8, and then refuse it.
+func TestRoundExpiryIsNoError(t *testing.T) {
+	c := redislimit.GoRedis(connect(t, testserver.SharedRedis(t)))
+	emptyBucket(t, c, newKey(), 1, 99_999, patient)
+}

@@ -26,6 +26,7 @@ local redis = {call = function(command, key, value, px, ms)
   if command == 'TIME' then
     return {string.format('%d', clock / 1e6), string.format('%d', clock % 1e6)}
   elseif command == 'SET' then
+    ms = tonumber(ms)
     assert(px == 'PX' and ms > 0 and ms % 1 == 0)
     real.call('SET', due, string.format('%d', clock + ms * 1000))
     return real.call('SET', key, value)
