@@ -17,6 +17,9 @@ local recorded, turn, place = 0, 0, nil -- from this process's record
 local used, ahead, behind, rivals = 0, 0, 0, 0 -- from the others'
 for at = #header + 1, #value, size do
   local who, last, holds, wants, seen, ends = struct.unpack(layout, value, at)
+  if seen > now then -- the clock was set back: its lease starts again from here
+    seen, ends = now, now + (ends - seen)
+  end
   if ends <= now then
     -- Its lease has run out.
   elseif who == id then
@@ -25,7 +28,7 @@ for at = #header + 1, #value, size do
     recorded, turn = holds, wants
     if turn > 0 then place = #records + 1 end
   else
-    records[#records + 1] = value:sub(at, at + size - 1)
+    records[#records + 1] = struct.pack(layout, who, last, holds, wants, seen, ends)
     used, expires = used + holds, math.max(expires, ends)
     -- A process that has stopped asking holds up the rest for a second at most.
     if wants > 0 and now - seen < 1e6 then

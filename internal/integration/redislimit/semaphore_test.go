@@ -380,3 +380,16 @@ func TestNewLimitAppliesAtOnceAndRevokesNothing(t *testing.T) {
 		lower.want(t, nil, lease, maxPoll)
 	})
 }
+
+func TestServerClockSetBackNeitherProlongsADeadLeaseNorEndsALiveOne(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		key, process := semaphores(w.client, 2)
+		net := w.wire(0)
+		hold(t, must(redislimit.NewSemaphore(net.client, key, 2)), 1)
+		live, _ := hold(t, process(), 1)
+		net.cut.Store(true)
+		w.skew.Store(int64(-time.Hour))
+		beginDo(t.Context(), process(), 1).want(t, nil, lease, maxPoll)
+		check(t, live.Err())
+	})
+}
