@@ -25,7 +25,7 @@ func (l *line) sendLocked(now time.Duration) {
 	if l.busy || l.q.Front() == nil && l.unsent == 0 && l.resuming == nil {
 		return
 	}
-	if err := l.check(); err != nil {
+	if err := l.check(l.key); err != nil {
 		l.failLocked(now, err)
 		return
 	}

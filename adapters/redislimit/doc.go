@@ -14,9 +14,10 @@
 // # When the server is away
 //
 // A round trip that fails, or has no answer within [WithTimeout], starts an
-// outage of that limiter, for all its keys. Its callers, waiters included, then
-// get [sluice.ErrUnavailable] at once, while one probe at a time looks for the
-// server's return. Nothing is admitted meanwhile, except by [WithFallback].
+// outage. The limiter's callers, waiters included, then get [sluice.ErrUnavailable]
+// at once, and nothing is admitted except by [WithFallback]. One probe at a time
+// looks for the server's return; if the Client sits on it for five timeouts, it is
+// abandoned for a new one.
 //
 // A call returns when its context ends, even if the [Client] takes no notice.
 // A call that is cancelled, or that the Client sends twice, may waste tokens, or

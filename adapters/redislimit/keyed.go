@@ -12,6 +12,10 @@ import (
 // A Keyed is a shared bucket for each of any number of keys, such as users or
 // addresses. The server forgets a key a second after its bucket is full again,
 // and the process keeps nothing between calls. It is safe for concurrent use.
+//
+// An outage covers only the keys whose round trips failed, so the rest are served
+// while one node of a cluster is down. Once 16 keys in a row have failed, it covers
+// them all, until the server answers for any.
 type Keyed struct {
 	prefix string
 

@@ -73,7 +73,7 @@ func (l *line) ask(ctx context.Context, r request) (none tokenbucket.Decision, e
 	if r.waits && r.n > l.burst {
 		return none, errTooLarge(r.n, "burst", l.burst)
 	}
-	if err := l.check(); err != nil {
+	if err := l.check(l.key); err != nil {
 		return none, err
 	}
 	r.n = min(r.n, l.burst+1) // refused all the same, and does not swamp l.wanted

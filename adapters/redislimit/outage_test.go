@@ -3,8 +3,11 @@ package redislimit
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"runtime"
+	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -16,7 +19,8 @@ import (
 	"github.com/sluice/sluice"
 )
 
-// The model: a call fails if the server is down, or was at the last probe.
+// The model: a call fails if the server is down, or was at the last probe and has
+// since the outage began failed on that key or on many.
 func TestOutageLastsFromAFailureToTheFirstGoodProbe(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
@@ -30,28 +34,47 @@ func TestOutageLastsFromAFailureToTheFirstGoodProbe(t *testing.T) {
 				return oneToken, nil
 			}, "k", 1, 1))
 
-			var outage bool
+			var failed []int // the keys of the outage
+			var inARow int
 			var sent int64
 			var idle time.Duration
+			call := func(t *rapid.T, key int) {
+				fails := true
+				switch {
+				case inARow == manyKeys || slices.Contains(failed, key):
+					idle = 0
+				case down.Load():
+					if failed == nil {
+						idle = 0
+					}
+					failed = append(failed, key)
+					sent, inARow, failed = sent+1, inARow+1, failed[max(len(failed)-manyKeys, 0):]
+				default:
+					sent, inARow, fails = sent+1, 0, false
+				}
+				d, err := k.TryTake(context.Background(), strconv.Itoa(key), 1)
+				if d.OK == fails || errors.Is(err, sluice.ErrUnavailable) != fails ||
+					errors.Is(err, sluice.ErrOverloaded) || errors.Is(err, context.DeadlineExceeded) {
+					t.Fatalf("key %d: got %+v, %v; want a failure: %t", key, d, err, fails)
+				}
+			}
 			t.Repeat(map[string]func(*rapid.T){
 				"flip": func(*rapid.T) { down.Store(!down.Load()) },
 				"call": func(t *rapid.T) {
-					if idle = 0; !outage {
-						sent, outage = sent+1, down.Load()
-					}
-					d, err := k.TryTake(context.Background(), rapid.String().Draw(t, "key"), 1)
-					if d.OK == outage || errors.Is(err, sluice.ErrUnavailable) != outage ||
-						errors.Is(err, sluice.ErrOverloaded) || errors.Is(err, context.DeadlineExceeded) {
-						t.Fatalf("got %+v, %v; outage is %t", d, err, outage)
+					first := rapid.IntRange(0, manyKeys).Draw(t, "first key")
+					for i := range rapid.IntRange(1, 2*manyKeys).Draw(t, "keys") {
+						time.Sleep(1) // so that events have an order
+						call(t, first+i)
 					}
 				},
 				"sleep": func(t *rapid.T) {
 					for range rapid.IntRange(1, 150).Draw(t, "rests") {
 						time.Sleep(probeEvery)
-						if idle += probeEvery; outage && idle > forgetAfter {
-							outage = false
-						} else if outage {
-							sent, outage = sent+1, down.Load()
+						if idle += probeEvery; failed != nil && idle <= forgetAfter {
+							sent++
+						}
+						if idle > forgetAfter || !down.Load() {
+							failed, inARow = nil, 0
 						}
 					}
 				},
@@ -64,6 +87,60 @@ func TestOutageLastsFromAFailureToTheFirstGoodProbe(t *testing.T) {
 			})
 		})
 	})
+}
+
+// partlyHung returns a Keyed whose server never answers for the keys that start
+// with "dead", nor for any while all is set.
+func partlyHung(all *atomic.Bool) *Keyed {
+	return must(NewKeyed(func(ctx context.Context, args ...any) (any, error) {
+		if all.Load() || strings.Contains(args[3].(string), ":dead") {
+			<-ctx.Done()
+			return nil, ctx.Err()
+		}
+		time.Sleep(time.Millisecond)
+		return oneToken, nil
+	}, "k", 1, 1))
+}
+
+func TestKeysThatHangDoNotStopTheRest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := partlyHung(new(atomic.Bool))
+		for round := range 100 {
+			for i := range 2 * manyKeys { // these time out together
+				go k.TryTake(t.Context(), fmt.Sprint("dead", round, "-", i), 1)
+			}
+			if _, err := k.TryTake(t.Context(), "well", 1); err != nil {
+				t.Fatal(err)
+			}
+			time.Sleep(300 * time.Millisecond)
+		}
+		time.Sleep(time.Minute)
+	})
+}
+
+func TestKeyThatWorksIsNotShutOutByThoseThatDoNot(t *testing.T) {
+	for _, deadKeys := range []int{1, manyKeys} {
+		synctest.Test(t, func(t *testing.T) {
+			var all atomic.Bool
+			k := partlyHung(&all)
+			take := func(key string) error { return errOf(k.TryTake(t.Context(), key, 1)) }
+			all.Store(true)
+			for i := range deadKeys {
+				go take(fmt.Sprint("dead", i))
+			}
+			time.Sleep(time.Second + time.Millisecond)
+			if err := take("well"); !errors.Is(err, sluice.ErrUnavailable) {
+				t.Fatalf("got %v", err)
+			}
+			all.Store(false)
+			for start := time.Now(); take("well") != nil; time.Sleep(10 * time.Millisecond) {
+				if take("dead0") == nil || time.Since(start) > 3*time.Second {
+					t.Fatalf("with %d dead keys, it still fails after %v", deadKeys, time.Since(start))
+				}
+			}
+			time.Sleep(time.Minute)
+		})
+	}
 }
 
 func TestHungClientCostsOneTimeoutAndFewGoroutines(t *testing.T) {

@@ -65,6 +65,9 @@ type permit struct {
 // NewSemaphore returns the semaphore named key, with a limit from 1 to 1e15. It
 // does not contact the server. Each Semaphore counts as a process of its own, and
 // the server's work on a call grows with their number.
+//
+// The limit never changes, so 0, which pauses a semaphore.Weighted, is an error
+// here: it would be a wait without end.
 func NewSemaphore(c Client, key string, limit int64, opts ...Option) (*Semaphore, error) {
 	cfg, err := newConfig("Semaphore", c, "key", key, opts)
 	if err != nil {
@@ -143,7 +146,7 @@ func (s *Semaphore) acquire(ctx context.Context, n int64) (context.Context, *per
 }
 
 func (s *Semaphore) wait(ctx context.Context, p *permit) error {
-	if err := s.check(); err != nil {
+	if err := s.check(s.key); err != nil {
 		return err
 	}
 	done := ctx.Done()
@@ -184,7 +187,7 @@ func (s *Semaphore) release(p *permit) (lost bool) {
 		delete(s.permits, p)
 		s.held -= p.n
 		s.stale = true
-		if s.check() == nil {
+		if s.check(s.key) == nil {
 			r = pending(&s.releasing)
 		}
 		s.stepLocked(now)

@@ -83,7 +83,9 @@ func (t *trip) end(reply any, err error) {
 	}
 	close(t.over)
 	// The outage starts before anyone hears of it, and is logged after.
-	if err != nil && t.link.fail(t.key, err) {
+	if err == nil {
+		t.link.answered.Store(int64(t.link.now()))
+	} else if t.script != probeScript && t.link.fail(failure{t.key, t.sent, err}) {
 		defer t.link.log().Warn("redislimit: outage began", "error", err)
 	}
 	t.to.receive(reply, err)

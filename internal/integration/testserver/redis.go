@@ -19,7 +19,9 @@ func redisSpec(t testing.TB, args ...string) Spec {
 	program := Find(t, cmp.Or(os.Getenv("SLUICE_REDIS_SERVER"), "redis-server"), "redis-server")
 	return Spec{
 		Command: func(dir, port string) []string {
-			return append([]string{program, "--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", ""}, args...)
+			return append([]string{
+				program, "--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", "", "--repl-diskless-sync-delay", "0",
+			}, args...)
 		},
 		Ready: "Ready to accept connections",
 	}
@@ -29,6 +31,27 @@ func redisSpec(t testing.TB, args ...string) Spec {
 func StartRedis(t testing.TB) *Server {
 	t.Helper()
 	return Start(t, redisSpec(t))
+}
+
+// StartRedisReplica is StartRedis for a replica of primary, and returns once the
+// replica has its data.
+func StartRedisReplica(t testing.TB, primary *Server) *Server {
+	t.Helper()
+	host, port, _ := net.SplitHostPort(primary.Addr)
+	spec := redisSpec(t, "--replicaof", host, port)
+	spec.Ready = "sync: Finished with success"
+	return Start(t, spec)
+}
+
+// StartRedisCluster runs a cluster of three primaries until the test ends. Each
+// goes on serving its own keys when another is stopped.
+func StartRedisCluster(t testing.TB) []*Server {
+	t.Helper()
+	nodes := formCluster(t)
+	for _, node := range nodes {
+		t.Cleanup(node.remove)
+	}
+	return nodes
 }
 
 var sharedRedis struct {
@@ -70,7 +93,7 @@ func formCluster(t testing.TB) []*Server {
 	var nodes []*Server
 	var clients []*redis.Client
 	for i := range size {
-		node := prepare(t, redisSpec(t, "--cluster-enabled", "yes"))
+		node := prepare(t, redisSpec(t, "--cluster-enabled", "yes", "--cluster-require-full-coverage", "no"))
 		node.Start(t)
 		c := redis.NewClient(&redis.Options{Addr: node.Addr})
 		defer c.Close()

@@ -1,0 +1,136 @@
+package redislimit
+
+import (
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sluice/sluice"
+)
+
+// Invariant: the first trip to fail starts an outage, which has one probe under
+// way or due until a probe succeeds.
+//
+// A Client does not say which node has a key, so a failure proves nothing about
+// other keys. An outage covers those that failed, and covers all only while many
+// have failed and nothing has been answered since.
+
+const (
+	// manyKeys is so large that chance will hardly send as many in a row to the
+	// one dead node of three.
+	manyKeys = 16
+
+	// probeEvery is the rest between a failure and the next try.
+	probeEvery = 100 * time.Millisecond
+
+	// An outage that has turned nobody away for forgetAfter is forgotten, so that
+	// a limiter out of use stops probing. The next caller finds out for itself.
+	forgetAfter = 10 * time.Second
+
+	// A probe that the Client does not return from is replaced after this many
+	// timeouts: it may never return, but each one abandoned ties up a goroutine.
+	probePatience = 5
+)
+
+type outage struct {
+	link  *link
+	since time.Duration
+
+	mu       sync.Mutex
+	failures []failure     // of the latest manyKeys keys, oldest first
+	untried  any           // a key that was turned away without having failed
+	probes   int           // so far
+	asked    time.Duration // when a caller was last turned away
+}
+
+// A failure is a trip that got no answer.
+type failure struct {
+	key  any
+	sent time.Duration
+	err  error
+}
+
+func isOutage(err error) bool { return errors.Is(err, sluice.ErrUnavailable) }
+
+// check returns the error of the outage that covers key, if there is one.
+func (l *link) check(key any) error {
+	o := l.outage.Load()
+	if o == nil {
+		return nil
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	i := slices.IndexFunc(o.failures, func(f failure) bool { return f.key == key })
+	if i < 0 {
+		if !o.coversAllLocked() {
+			return nil
+		}
+		i, o.untried = len(o.failures)-1, key
+	}
+	o.asked = l.now()
+	return o.failures[i].err
+}
+
+func (o *outage) coversAllLocked() bool {
+	answered := time.Duration(o.link.answered.Load())
+	return len(o.failures) == manyKeys && !slices.ContainsFunc(o.failures, func(f failure) bool { return f.sent < answered })
+}
+
+// fail adds f to the outage, and reports whether that began one.
+func (l *link) fail(f failure) (began bool) {
+	for {
+		if o := l.outage.Load(); o != nil {
+			o.add(f)
+			return false
+		}
+		now := l.now()
+		if o := (&outage{link: l, since: now, asked: now, failures: []failure{f}}); l.outage.CompareAndSwap(nil, o) {
+			time.AfterFunc(probeEvery, o.probe)
+			return true
+		}
+	}
+}
+
+func (o *outage) add(f failure) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	others := slices.DeleteFunc(o.failures, func(old failure) bool { return old.key == f.key })
+	o.failures = append(others[max(len(others)+1-manyKeys, 0):], f)
+}
+
+func (o *outage) probe() {
+	l, now := o.link, o.link.now()
+	key, wanted := o.nextKey(now)
+	if !wanted {
+		l.outage.CompareAndSwap(o, nil)
+	}
+	if l.outage.Load() != o {
+		return
+	}
+	next := time.AfterFunc(probePatience*l.timeout, o.probe)
+	defer func() { // the Client has returned, in whatever way
+		if next.Stop() && l.outage.Load() == o {
+			next.Reset(probeEvery)
+		}
+	}()
+	l.newTrip(probeScript, key, "", now, o).run()
+}
+
+// nextKey chooses what to probe, so that no key which works is shut out for long
+// by those which do not.
+func (o *outage) nextKey(now time.Duration) (key any, wanted bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if key, o.untried = o.untried, nil; key == nil {
+		key = o.failures[o.probes%len(o.failures)].key
+		o.probes++
+	}
+	return key, now-o.asked <= forgetAfter
+}
+
+func (o *outage) receive(_ any, err error) {
+	if l := o.link; err == nil && l.outage.CompareAndSwap(o, nil) {
+		l.log().Info("redislimit: outage ended", "lasted", l.now()-o.since)
+	}
+}
