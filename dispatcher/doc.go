@@ -41,7 +41,9 @@
 //
 // [Until] and [WithDrainOnError] drain. Nothing more is taken, and what has
 // been taken goes through that stage and all later ones, retries included.
-// Earlier stages abort, so put both at the head of a pipeline.
+// Items that wait at a gate or a pacer have been taken too, so a drain is as
+// slow as those are. Earlier stages abort, so put both ways to drain at the head
+// of a pipeline.
 //
 // # Attempts
 //

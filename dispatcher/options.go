@@ -100,8 +100,9 @@ func WithOnError(f func(*ItemError) error) Option {
 
 // WithDrainOnError makes the first failure, of a task or of the input, stop the
 // intake and cancel nothing else. The items already taken finish, [Map] yields
-// those that succeed, and all the failures come last, joined as one error. An
-// item that [WithOnError] drops is not a failure.
+// those that succeed, and all the failures come last, joined as one error. A
+// cause that hits every running task is thus reported once for each. An item
+// that [WithOnError] drops is not a failure.
 func WithDrainOnError() Option {
 	return func(c *config) { c.drain = true }
 }
