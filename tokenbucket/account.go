@@ -33,7 +33,7 @@ func (a *account) tryTake(now time.Duration, n int) Decision {
 	return a.level.decision(&a.plan, now, n, uint128{}, ok)
 }
 
-// join is [Bucket.join]. A full account never comes to need a bucket.
+// join is [Bucket.join]. It makes a bucket only for a caller who will queue.
 func (a *account) join(now time.Duration, r request, epoch time.Time, maxWaiters int) (*waitq.Waiter[int], error) {
 	if a.bucket == nil {
 		if a.plan.tooLarge(r.n) {

@@ -22,10 +22,14 @@ import (
 // starts, so forgetting resets nobody's limit. That happens some seconds later,
 // or as soon as its place is needed. There is nothing to close.
 //
-// While as many keys as [WithMaxKeys] allows are short of full, new keys are
-// refused: TryTake gives a finite RetryAfter, the earliest that a place may come
-// free, and WaitN gives that with [sluice.ErrOverloaded]. A Charge or PauseFor
-// for a new key is then dropped. [KeyedStats] counts all of these.
+// While as many keys as [WithMaxKeys] allows are short of full, a new key is
+// refused, even if it asks for no tokens, unless its rate is [rate.Inf]. TryTake
+// gives a finite RetryAfter, the earliest that a place may come free, and WaitN
+// gives that with [sluice.ErrOverloaded].
+//
+// Charge and PauseFor still take effect then, since a key may be forgotten while
+// the work that it must pay for is running. They can bring the keys held to twice
+// the cap, and only there are they dropped. [KeyedStats] counts every refusal.
 type Keyed[K comparable] struct {
 	shards *[shardCount]shard[K]
 	seed   maphash.Seed
@@ -100,7 +104,7 @@ func (k *Keyed[K]) Allow(key K) bool {
 // TryTake takes n of key's tokens if it can do so at once, and otherwise none.
 func (k *Keyed[K]) TryTake(key K, n int) (d Decision) {
 	mustNotBeNegative("token count", n)
-	if retry := k.update(key, func(a *account, now time.Duration) { d = a.tryTake(now, n) }); retry > 0 {
+	if retry := k.update(key, toTake, func(a *account, now time.Duration) { d = a.tryTake(now, n) }); retry > 0 {
 		return Decision{RetryAfter: retry}
 	}
 	return d
@@ -125,7 +129,7 @@ func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 		w   *waitq.Waiter[int]
 		err error
 	)
-	retry := k.update(key, func(a *account, now time.Duration) {
+	retry := k.update(key, toTake, func(a *account, now time.Duration) {
 		if r.cancelled() { // as it may have been while limit ran
 			err = context.Canceled
 			return
@@ -137,7 +141,7 @@ func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 		}
 	})
 	if retry > 0 {
-		err = (&overloadError{why: keysFull, delay: retry, count: k.maxKeys}).withDelay()
+		err = (&overloadError{why: keysFull, delay: retry, count: int(k.keys.Load())}).withDelay()
 	}
 	switch {
 	case w != nil:
@@ -167,7 +171,7 @@ func (k *Keyed[K]) wait(ctx context.Context, key K, n int, b *Bucket, w *waitq.W
 // Charge takes n of key's tokens whether or not they are there.
 func (k *Keyed[K]) Charge(key K, n int) {
 	mustNotBeNegative("token count", n)
-	k.update(key, func(a *account, _ time.Duration) { a.charge(n) })
+	k.update(key, toOwe, func(a *account, _ time.Duration) { a.charge(n) })
 }
 
 // Refund gives back n of key's tokens, up to its burst.
@@ -184,7 +188,7 @@ func (k *Keyed[K]) Refund(key K, n int) {
 // PauseFor empties key's bucket and grants it nothing for d.
 func (k *Keyed[K]) PauseFor(key K, d time.Duration) {
 	if d > 0 {
-		k.update(key, func(a *account, now time.Duration) { a.pause(now, d) })
+		k.update(key, toOwe, func(a *account, now time.Duration) { a.pause(now, d) })
 	}
 }
 

@@ -136,17 +136,61 @@ func TestNewKeyAtTheCapIsRefusedWithAFiniteDelay(t *testing.T) {
 			k.Allow("old")
 			equal(t, "Allow", k.Allow("new"), false)
 			equal(t, "TryTake", k.TryTake("new", 1), Decision{RetryAfter: want})
-			equal(t, "reading needs no place", k.TryTake("new", 0), Decision{OK: true, Remaining: 1})
+			equal(t, "TryTake of none", k.TryTake("new", 0), Decision{RetryAfter: want})
 			err := k.Wait(t.Context(), "new")
 			is(t, err, sluice.ErrOverloaded)
 			equal(t, "text", err.Error(), "tokenbucket: overloaded: no room for a new key (1 in use)")
 			delay, _ := sluice.RetryAfter(err)
 			equal(t, "RetryAfter", delay, want)
-			k.Charge("new", 1)
 			equal(t, "Stats", k.Stats(), KeyedStats{Keys: 1, KeysRefused: 4, Rejected: 1})
 		})
 	}
 	equal(t, "default cap", NewKeyed[int](1, 1).maxKeys, 1<<20)
+}
+
+func TestKeyForgottenWhileItsWorkRunsStillOwesForIt(t *testing.T) {
+	for name, settle := range map[string]func(*Keyed[string]){
+		"Charge":   func(k *Keyed[string]) { k.Charge("slow", 61) },
+		"PauseFor": func(k *Keyed[string]) { k.PauseFor("slow", time.Minute) },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			k := NewKeyed[string](1, 1, WithMaxKeys(1))
+			k.Allow("slow")
+			time.Sleep(time.Second)
+			equal(t, "another takes its place", k.Allow("other"), true)
+			settle(k)
+			time.Sleep(time.Second)
+			equal(t, "after "+name, k.TryTake("slow", 1), Decision{RetryAfter: time.Minute})
+		})
+	}
+}
+
+func TestCallersWhoPayAfterwardsAreLimitedAtTheCap(t *testing.T) {
+	k := NewKeyed[int](0, 1, WithMaxKeys(3))
+	admitted := 0
+	for i := range 100 {
+		if key := i % 10; k.TryTake(key, 0).Remaining > 0 {
+			admitted++
+			k.Charge(key, 1)
+		}
+	}
+	equal(t, "admitted", admitted, 3)
+}
+
+func TestChargesStopAtTwiceTheCap(t *testing.T) {
+	k := NewKeyed[int](0, 1, WithMaxKeys(3))
+	for key := range 10 {
+		k.Charge(key, 1)
+	}
+	equal(t, "Stats", k.Stats(), KeyedStats{Keys: 6, KeysRefused: 4})
+}
+
+func TestUnlimitedKeysPassAtTheCap(t *testing.T) {
+	k := NewKeyedFunc(func(key int) (rate.Limit, int) { return rate.Inf * rate.Limit(min(key, 1)), 1 }, WithMaxKeys(1))
+	for key := range 10 {
+		equal(t, "Allow", k.Allow(key), true)
+	}
+	equal(t, "the limited key", k.Allow(0), false)
 }
 
 func TestIdleKeysAreForgottenOnceFullAndTheirMemoryFreed(t *testing.T) {

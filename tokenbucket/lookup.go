@@ -53,11 +53,18 @@ func (k *Keyed[K]) takeIfKnown(key K, n int) (v verdict) {
 
 func (k *Keyed[K]) stale(a *account, now time.Duration) bool { return k.limit != nil && now >= a.askAt }
 
-// update calls op on key's account, under its shard's lock, and returns 0.
-//
-// For a new key op works on a draft, perhaps more than once. If the draft needs a
-// place and there is none, update drops it and returns when to try again.
-func (k *Keyed[K]) update(key K, op func(*account, time.Duration)) (retryAfter time.Duration) {
+// An errand is why a caller comes for a key. It decides what happens to a new key
+// at the cap.
+type errand uint8
+
+const (
+	toTake errand = iota // can be refused, and tried again later
+	toOwe                // is for work already done, so a refusal would forgive it
+)
+
+// update calls op on key's account, under its shard's lock, and returns 0. If the
+// key is new and there is no place for it, update returns when to try again.
+func (k *Keyed[K]) update(key K, e errand, op func(*account, time.Duration)) (retryAfter time.Duration) {
 	s, hash := k.locate(key)
 	i, now := k.lock(s, hash, key)
 	t := k.fixed
@@ -65,42 +72,24 @@ func (k *Keyed[K]) update(key K, op func(*account, time.Duration)) (retryAfter t
 		t, i, now = k.askLocked(s, hash, key, i, now)
 	}
 	for i < 0 {
-		if k.addLocked(s, hash, key, t, now, op) {
-			s.mu.Unlock()
-			return 0
+		// An unlimited key stays full, so it gives a spare place back on demand.
+		spare := retryAfter > 0 && (e == toOwe || t.plan.unlimited())
+		if k.reserve(spare) {
+			i = s.addLocked(hash, key, account{level{at: now}, t, later(now, askEvery)}, now)
+			k.markLocked(s, i, now)
+			break
 		}
 		s.mu.Unlock()
-		if retryAfter = k.makeRoom(); retryAfter > 0 {
-			// Unless another caller has taken the last place for this very key.
-			if i, now = k.lock(s, hash, key); i >= 0 {
-				break
-			}
-			s.mu.Unlock()
+		if retryAfter > 0 {
 			k.keysRefused.Add(1)
 			return retryAfter
 		}
-		i, now = k.lock(s, hash, key)
+		retryAfter = k.makeRoom()
+		i, now = k.lock(s, hash, key) // another caller may have added this very key
 	}
 	op(&s.rows[i].value, now)
 	s.mu.Unlock()
 	return 0
-}
-
-// addLocked calls op on a draft, and reports whether the result stands.
-func (k *Keyed[K]) addLocked(s *shard[K], hash uint32, key K, t *terms, now time.Duration, op func(*account, time.Duration)) bool {
-	a := &s.draft
-	*a = account{level{at: now}, t, later(now, askEvery)}
-	op(a, now)
-	full := a.fullAt(now) <= now
-	// A full key is worth a free place only to save asking about it again.
-	if full && k.limit == nil || !k.reserve() {
-		return full
-	}
-	if s.crowded() {
-		s.resizeLocked(s.used+1, now)
-	}
-	k.markLocked(s, s.add(hash, key, *a), now)
-	return true
 }
 
 // askLocked asks for key's limit and applies it to its row, if it has one. It
@@ -152,6 +141,6 @@ func (k *Keyed[K]) askForWaiters(key K, t *terms) {
 		}
 	}()
 	if t.bucket.q.Len() > 0 {
-		k.update(key, func(*account, time.Duration) {})
+		k.update(key, toTake, func(*account, time.Duration) {})
 	}
 }

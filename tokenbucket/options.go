@@ -30,8 +30,8 @@ func WithMaxWaiters(n int) Option {
 	return func(c *config) { c.maxWaiters = n }
 }
 
-// WithMaxKeys caps the keys that a [Keyed] holds at n. The default is 1<<20. It
-// panics unless n is positive, and [New] panics if it is given this option.
+// WithMaxKeys has a [Keyed] refuse new keys while it holds n. The default is 1<<20.
+// It panics unless n is positive, and [New] panics if it is given this option.
 func WithMaxKeys(n int) Option {
 	if n <= 0 {
 		panic(fmt.Sprintf("tokenbucket: the key cap must be positive, not %d", n))

@@ -34,7 +34,6 @@ type shard[K comparable] struct {
 	table[K, account]
 	pages []time.Duration // the due time of each
 	plans []*terms
-	draft account // of a new key; here so that it is not allocated
 
 	due atomic.Int64 // written under mu
 }
@@ -45,6 +44,13 @@ func (s *shard[K]) markLocked(i int, now time.Duration) {
 	if int64(now) < s.due.Load() {
 		s.due.Store(int64(now))
 	}
+}
+
+func (s *shard[K]) addLocked(hash uint32, key K, a account, now time.Duration) int {
+	if s.crowded() {
+		s.resizeLocked(s.used+1, now)
+	}
+	return s.add(hash, key, a)
 }
 
 // resizeLocked shuffles the rows, and so makes every page due.
@@ -110,11 +116,12 @@ func (s *shard[K]) forgetPageLocked(page int, now time.Duration, urgent bool) {
 	s.pages[page] = due
 }
 
-// reserve claims a place for a new key, if the cap leaves one.
-func (k *Keyed[K]) reserve() bool {
+// reserve claims a place for a new key, if the cap leaves one. Beyond the cap
+// there are as many spare places again.
+func (k *Keyed[K]) reserve(spare bool) bool {
 	for {
 		n := k.keys.Load()
-		if n >= int64(k.maxKeys) {
+		if over := n - int64(k.maxKeys); over >= 0 && (!spare || over >= int64(k.maxKeys)) {
 			return false
 		}
 		if k.keys.CompareAndSwap(n, n+1) {
