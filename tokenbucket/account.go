@@ -21,8 +21,7 @@ type account struct {
 type terms struct {
 	plan   plan
 	bucket *Bucket
-	asker  *time.Timer // asks for the key's limit while its callers all wait
-	asking bool        // whether asker is set
+	asking bool // whether a timer will ask for the key's limit on behalf of its waiters
 }
 
 func (a *account) tryTake(now time.Duration, n int) Decision {

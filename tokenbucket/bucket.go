@@ -26,7 +26,7 @@ type Bucket struct {
 	queued   uint128       // the tokens that the waiters want
 	credit   uint128       // from a late timer
 	lapsesAt time.Duration // of the credit
-	ring     func()
+	ring     func()        // what the alarm calls; kept so that waiting allocates nothing
 
 	rejected atomic.Int64
 }
@@ -202,7 +202,7 @@ func (b *Bucket) Resume() {
 func (b *Bucket) Stats() Stats {
 	l := b.lane.Load()
 	if w := l.word.Load(); w != shut {
-		return b.stats(&l.plan, l.level(w), max(time.Since(b.epoch), l.base), 0)
+		return b.stats(&l.plan, l.level(w), time.Since(b.epoch), 0)
 	}
 	p := b.lock()
 	defer b.unlock()

@@ -124,33 +124,31 @@ func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 		return nil
 	}
 	var (
-		r   = newRequest(ctx, n)
-		b   *Bucket
-		w   *waitq.Waiter[int]
-		err error
+		r     = newRequest(ctx, n)
+		b     *Bucket
+		w     *waitq.Waiter[int]
+		err   error
+		ended bool
 	)
 	retry := k.update(key, toTake, func(a *account, now time.Duration) {
-		if r.cancelled() { // as it may have been while limit ran
-			err = context.Canceled
-			return
-		}
-		if w, err = a.join(now, r, k.epoch, k.maxWaiters); w != nil {
+		if waitq.Ended(r.done) { // as it may have while limit ran
+			ended = true
+		} else if w, err = a.join(now, r, k.epoch, k.maxWaiters); w != nil {
 			b = a.bucket
 			k.waiting.Add(1)
 			k.keepAskingLocked(key, a, now)
 		}
 	})
-	if retry > 0 {
-		err = (&overloadError{why: keysFull, delay: retry, count: int(k.keys.Load())}).withDelay()
-	}
 	switch {
+	case ended:
+		return ctx.Err()
 	case w != nil:
 		return k.wait(ctx, key, n, b, w)
-	case err == nil:
-	case errors.Is(err, sluice.ErrOverloaded):
+	case retry > 0:
+		err = (&overloadError{why: keysFull, delay: retry, count: int(k.keys.Load())}).withDelay()
+	}
+	if errors.Is(err, sluice.ErrOverloaded) {
 		k.rejected.Add(1)
-	case errors.Is(err, context.Canceled):
-		return ctx.Err()
 	}
 	return err
 }

@@ -115,18 +115,13 @@ func (k *Keyed[K]) askLocked(s *shard[K], hash uint32, key K, i int, now time.Du
 // call comes: at rate 0 they would otherwise wait for ever.
 func (k *Keyed[K]) keepAskingLocked(key K, a *account, now time.Duration) {
 	t := a.terms
-	switch {
-	case k.limit == nil || t.asking:
-		return
-	case t.asker == nil:
-		t.asker = time.AfterFunc(a.askAt-now, func() { k.askForWaiters(key, t) })
-	default:
-		t.asker.Reset(a.askAt - now)
+	if k.limit != nil && !t.asking {
+		t.asking = true
+		time.AfterFunc(a.askAt-now, func() { k.askForWaiters(key, t) })
 	}
-	t.asking = true
 }
 
-// askForWaiters is what t.asker calls.
+// askForWaiters runs on a timer, where a panic would end the program.
 func (k *Keyed[K]) askForWaiters(key K, t *terms) {
 	s, hash := k.locate(key)
 	defer func() {

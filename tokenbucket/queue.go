@@ -135,15 +135,6 @@ func newRequest(ctx context.Context, n int) request {
 	return r
 }
 
-func (r request) cancelled() bool {
-	select {
-	case <-r.done:
-		return true
-	default:
-		return false
-	}
-}
-
 // join queues r and returns its place, unless it can be served or refused at once.
 func (b *Bucket) join(r request) (*waitq.Waiter[int], error) {
 	p := b.lock()
