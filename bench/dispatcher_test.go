@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -195,4 +196,15 @@ func BenchmarkPipeline(b *testing.B) {
 		mapped := dispatcher.Map(dispatcher.Map(numbers(b), 16, workload.Same), 16, workload.Same)
 		workload.Must(b, dispatcher.ForEach(b.Context(), mapped, 16, workload.Nothing))
 	})
+}
+
+// BenchmarkForEachFloor times what no item can do without: claiming it, and a
+// look at the context.
+func BenchmarkForEachFloor(b *testing.B) {
+	var next atomic.Int64
+	ctx := b.Context()
+	for b.Loop() {
+		next.Add(1)
+		workload.Must(b, ctx.Err())
+	}
 }

@@ -98,3 +98,17 @@ func BenchmarkPoolFloor(b *testing.B) {
 		word.CompareAndSwap(1, 0)
 	}
 }
+
+func BenchmarkPoolWait(b *testing.B) { workload.PoolWait(b, "sluice", poolAcquire) }
+
+// BenchmarkPoolNew times making an empty pool and closing it.
+func BenchmarkPoolNew(b *testing.B) {
+	b.Run("impl=sluice", func(b *testing.B) {
+		hooks := pool.Hooks[*int]{New: func(context.Context) (*int, error) { return new(int), nil }}
+		for b.Loop() {
+			p, err := pool.New(hooks, pool.Config{MaxSize: 8})
+			workload.Must(b, err)
+			workload.Must(b, p.Close(b.Context()))
+		}
+	})
+}

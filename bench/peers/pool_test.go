@@ -14,15 +14,20 @@ import (
 
 // Neither peer has a health check, so the cases that ask for one run without.
 
-func openPuddle(b *testing.B, c workload.PoolCase) *puddle.Pool[*int] {
+func newPuddle(b *testing.B, size int) *puddle.Pool[*int] {
 	p, err := puddle.NewPool(&puddle.Config[*int]{
 		Constructor: func(context.Context) (*int, error) { return new(int), nil },
 		Destructor:  func(*int) {},
-		MaxSize:     int32(c.Size),
+		MaxSize:     int32(size),
 	})
 	if err != nil {
 		b.Fatal(err)
 	}
+	return p
+}
+
+func openPuddle(b *testing.B, c workload.PoolCase) *puddle.Pool[*int] {
+	p := newPuddle(b, c.Size)
 	b.Cleanup(p.Close)
 	return p
 }
@@ -108,6 +113,19 @@ func BenchmarkPoolStats(b *testing.B) {
 		p := openPuddle(b, workload.PoolLoans[0])
 		for b.Loop() {
 			p.Stat()
+		}
+	})
+}
+
+func BenchmarkPoolWait(b *testing.B) {
+	workload.PoolWait(b, "puddle", puddleAcquire)
+	workload.PoolWait(b, "database-sql", databaseSQLConn)
+}
+
+func BenchmarkPoolNew(b *testing.B) {
+	b.Run("impl=puddle", func(b *testing.B) {
+		for b.Loop() {
+			newPuddle(b, 8).Close()
 		}
 	})
 }

@@ -4,7 +4,9 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"slices"
 	"testing"
+	"time"
 )
 
 // A PoolCase describes a pool of do-nothing resources, and its callers.
@@ -70,4 +72,29 @@ func fillPool(b *testing.B, loan Loan, n int) {
 	if err := loan(b.Context(), func() { fillPool(b, loan, n-1) }); err != nil {
 		b.Fatal(err)
 	}
+}
+
+// PoolWait reports how long callers wait for a pool that is far too small for
+// them. Its tail shows the order in which the pool serves its queue.
+func PoolWait(b *testing.B, impl string, open func(*testing.B, PoolCase) Loan) {
+	c := PoolCase{Size: 8, Goroutines: 128}
+	b.Run(fmt.Sprintf("size=%d/goroutines=%d/impl=%s", c.Size, c.Goroutines, impl), func(b *testing.B) {
+		loan := open(b, c)
+		fillPool(b, loan, c.Size)
+		waits := make([][]time.Duration, c.Goroutines)
+		Parallel(b, c.Goroutines, func(g, n int) {
+			for range n {
+				asked := time.Now()
+				if err := loan(b.Context(), func() {
+					waits[g] = append(waits[g], time.Since(asked))
+					time.Sleep(time.Millisecond)
+				}); err != nil {
+					b.Error(err)
+					return
+				}
+			}
+		})
+		b.ReportMetric(0, "ns/op")
+		Percentiles(b, slices.Concat(waits...), 50, 90, 99, 99.9)
+	})
 }

@@ -7,8 +7,11 @@
 package workload
 
 import (
+	"fmt"
+	"slices"
 	"sync"
 	"testing"
+	"time"
 )
 
 // Parallel shares b.N operations among exactly the given number of goroutines,
@@ -29,4 +32,15 @@ func Parallel(b *testing.B, goroutines int, loop func(g, n int)) {
 	close(start)
 	wg.Wait()
 	b.StopTimer()
+}
+
+// Percentiles sorts times and reports the given percentiles of them.
+func Percentiles(b *testing.B, times []time.Duration, percentiles ...float64) {
+	if len(times) == 0 {
+		return
+	}
+	slices.Sort(times)
+	for _, p := range percentiles {
+		b.ReportMetric(float64(times[int(float64(len(times))*p/100)]), fmt.Sprintf("p%v-ns", p))
+	}
 }

@@ -1,0 +1,157 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// sections gives each package the prefixes of its benchmarks.
+var sections = []struct {
+	title    string
+	prefixes []string
+}{
+	{"semaphore", []string{"Semaphore", "UsefulWork"}},
+	{"tokenbucket", []string{"Bucket", "Keyed"}},
+	{"dispatcher", []string{"ForEach", "Map", "Batch", "Pipeline", "Source"}},
+	{"pool", []string{"Pool"}},
+	{"sqlpool", []string{"SQL"}},
+	{"httplimit", []string{"HTTP"}},
+	{"redislimit", []string{"Redis"}},
+}
+
+// missing returns a prefix that has no results, if there is one.
+func (r *results) missing() string {
+	for _, s := range sections {
+		for _, prefix := range s.prefixes {
+			if len(r.withPrefix(prefix)) == 0 {
+				return prefix
+			}
+		}
+	}
+	return ""
+}
+
+func (r *results) tables() string {
+	out := "\nMeasured on " + r.machine + ".\n"
+	for _, s := range sections {
+		works := r.withPrefix(s.prefixes...)
+		if len(works) == 0 {
+			continue
+		}
+		out += "\n### " + s.title + "\n" + r.timeTable(works)
+		var families []string
+		for _, work := range works {
+			family, _, _ := strings.Cut(work, "/")
+			families = appendNew(families, family)
+		}
+		for _, family := range families {
+			out += r.metricTable(family)
+		}
+	}
+	return out
+}
+
+// timeTable has a row for each of our variants, and each floor, at each work.
+func (r *results) timeTable(works []string) string {
+	var rows [][]string
+	for _, work := range works {
+		for _, impl := range r.impls[work] {
+			took, ok := r.median(key{work, impl, usualCPUs, secPerOp})
+			if !ok || isPeer(impl) {
+				continue
+			}
+			name := strings.ReplaceAll(work, "/", " ")
+			if impl != "sluice" && !strings.Contains(work, "Floor") {
+				name += " (" + impl + ")"
+			}
+			allocs, peerCell := "", ""
+			if n, ok := r.median(key{work, impl, usualCPUs, "allocs/op"}); ok {
+				allocs = number(n)
+			}
+			if peer, ratio := r.lead(work, impl, usualCPUs); peer != "" {
+				peerCell = peer + " " + seconds(took*ratio)
+			}
+			row := []string{name, seconds(took), allocs, peerCell}
+			for _, cpus := range []int{1, usualCPUs, 8} {
+				row = append(row, leadCell(r.lead(work, impl, cpus)))
+			}
+			rows = append(rows, row)
+		}
+	}
+	return table([]string{"Benchmark", "Time", "Allocs", "Fastest peer", "-cpu 1", "-cpu 2", "-cpu 8"}, rows)
+}
+
+func leadCell(peer string, ratio float64) string {
+	if peer == "" {
+		return ""
+	}
+	ratio = math.Floor(ratio*100) / 100 // so that a loss is never rounded up to a draw
+	if ratio < 1 {
+		return fmt.Sprintf("**%.2fx**", ratio)
+	}
+	return fmt.Sprintf("%.2fx", ratio)
+}
+
+// metricTable shows whatever a family reports besides time and allocation.
+func (r *results) metricTable(family string) string {
+	works := r.withPrefix(family + "/")
+	var impls []string
+	for _, work := range works {
+		for _, impl := range r.impls[work] {
+			impls = appendNew(impls, impl)
+		}
+	}
+	var rows [][]string
+	for _, work := range works {
+		for _, unit := range r.units[work] {
+			if strings.HasSuffix(unit, "/op") {
+				continue
+			}
+			row := []string{strings.ReplaceAll(strings.TrimPrefix(work, family+"/"), "/", " "), strings.TrimSuffix(unit, "-sec")}
+			for _, impl := range impls {
+				switch v, ok := r.median(key{work, impl, usualCPUs, unit}); {
+				case !ok:
+					row = append(row, "")
+				case strings.HasSuffix(unit, "-sec"):
+					row = append(row, seconds(v))
+				default:
+					row = append(row, number(v))
+				}
+			}
+			rows = append(rows, row)
+		}
+	}
+	return table(append([]string{family, "Metric"}, impls...), rows)
+}
+
+func table(head []string, rows [][]string) string {
+	if len(rows) == 0 {
+		return ""
+	}
+	var b strings.Builder
+	for _, row := range append([][]string{head, slices.Repeat([]string{"---"}, len(head))}, rows...) {
+		b.WriteString("\n| " + strings.Join(row, " | ") + " |")
+	}
+	return b.String() + "\n"
+}
+
+// number keeps three significant digits, and uses no exponent.
+func number(v float64) string {
+	v, _ = strconv.ParseFloat(strconv.FormatFloat(v, 'g', 3, 64), 64)
+	return strconv.FormatFloat(v, 'f', -1, 64)
+}
+
+func seconds(v float64) string {
+	switch {
+	case v >= time.Millisecond.Seconds():
+		return number(v*1e3) + " ms"
+	case v >= time.Microsecond.Seconds():
+		return number(v*1e6) + " µs"
+	default:
+		return number(v*1e9) + " ns"
+	}
+}
