@@ -28,8 +28,8 @@ import (
 // gives that with [sluice.ErrOverloaded].
 //
 // Charge and PauseFor still take effect then, since a key may be forgotten while
-// the work that it must pay for is running. They can bring the keys held to twice
-// the cap, and only there are they dropped. [KeyedStats] counts every refusal.
+// the work that it must pay for is running. They are dropped only for a new key
+// when twice the cap is held. [KeyedStats] counts both kinds of refusal.
 type Keyed[K comparable] struct {
 	shards *[shardCount]shard[K]
 	seed   maphash.Seed
