@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -79,38 +78,12 @@ func BenchmarkBucketPace(b *testing.B) {
 	})
 }
 
-// BenchmarkBucketCancel times joining a queue and being cancelled out of it.
 func BenchmarkBucketCancel(b *testing.B) {
-	for _, waiters := range []int64{10, 100_000} {
+	workload.CancelWaiter(b, "sluice", func() (func(context.Context) error, func() int64) {
 		bucket := tokenbucket.New(rate.Every(time.Hour), 1)
 		bucket.Allow()
-		awaitQueue := func(n int64) {
-			for bucket.Stats().Waiting < n {
-				runtime.Gosched()
-			}
-		}
-		var crowd sync.WaitGroup
-		crowdCtx, disperse := context.WithCancel(b.Context())
-		b.Run(fmt.Sprintf("waiters=%d/impl=sluice", waiters), func(b *testing.B) {
-			for range waiters {
-				crowd.Go(func() { _ = bucket.Wait(crowdCtx) })
-			}
-			awaitQueue(waiters)
-			runtime.GC()
-			done := make(chan error)
-			for b.Loop() {
-				ctx, cancel := context.WithCancel(context.Background())
-				go func() { done <- bucket.Wait(ctx) }()
-				awaitQueue(waiters + 1)
-				cancel()
-				if <-done == nil {
-					b.Fatal("a cancelled wait succeeded")
-				}
-			}
-		})
-		disperse()
-		crowd.Wait()
-	}
+		return bucket.Wait, func() int64 { return bucket.Stats().Waiting }
+	})
 }
 
 func BenchmarkBucketCall(b *testing.B) {
