@@ -33,12 +33,11 @@
 //
 // # Stopping
 //
-// The first Ctrl-C or SIGTERM drains: the rows under way are finished and saved,
-// and the next run sends only the rest. Those rows still obey -rate and any
-// Retry-After, so a drain can take a while. The second Ctrl-C aborts. After an
-// abort or a kill -9 no row is lost, and the next run repeats the calls that were
-// not yet saved: about half a second's worth, and never more than 800 plus twice
-// -limit.
+// The first Ctrl-C or SIGTERM drains: no new call starts, those under way are
+// finished and saved, and the next run sends only the rest. The second aborts.
+// After an abort or a kill -9 no row is lost, and the next run repeats the calls
+// that were not yet saved: about half a second's worth, and never more than 800
+// plus twice -limit.
 //
 // The exit status is 0 if the job ran to its end, even with failed rows, 1 for an
 // error, 2 for a bad flag, and 130 if it was interrupted.

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice/examples/internal/database"
+	"github.com/sluice/sluice/semaphore"
 )
 
 // Exit statuses, besides 0 for a job that ran to its end.
@@ -66,7 +67,7 @@ func watchSignals(con *console) (drain, abort context.Context) {
 	go func() {
 		<-signals
 		startDrain()
-		con.say("interrupted: finishing the rows under way; Ctrl-C again aborts")
+		con.say("interrupted: finishing the calls under way; Ctrl-C again aborts")
 		<-signals
 		signal.Stop(signals)
 		con.say("aborted: the next run repeats the calls that were not saved")
@@ -110,7 +111,7 @@ func run(drain, abort context.Context, cfg config, con *console) (*summary, erro
 
 	hide := con.showProgress(total, func() int64 { return j.calls.Stats().Succeeded })
 	start := time.Now()
-	err = j.run(abort, drain.Done())
+	err = j.run(abort, drain)
 	hide()
 
 	sum := &summary{
@@ -131,6 +132,7 @@ func newJob(cfg config, db *database.DB, limits limits, warn func(string, ...any
 		api:     newAPI(cfg.api, cfg.limit, cfg.patience, warn),
 		limit:   cfg.limit,
 		timeout: cfg.timeout,
+		unsaved: semaphore.NewWeighted(allUnsaved),
 	}
 }
 

@@ -66,7 +66,7 @@ func TestEverySlotIsKeptBusyAndNoMore(t *testing.T) {
 	withUsers(t, 1200, func(t *testing.T, db *database.DB) {
 		api := slowly(ok)
 		j := simulate(t, db, api)
-		check(t, j.run(t.Context(), nil))
+		check(t, j.run(t.Context(), t.Context()))
 
 		wantCounts(t, statuses(t, db), counts{"synced": 1200})
 		api.wantEachOnce(t, 1200)
@@ -90,7 +90,7 @@ func TestASlowRowKeepsNoOtherFromBeingSaved(t *testing.T) {
 			}
 			return http.StatusOK
 		}))
-		check(t, j.run(t.Context(), nil))
+		check(t, j.run(t.Context(), t.Context()))
 		if saved != 299 {
 			t.Errorf("%d rows were saved while the first was under way, want 299", saved)
 		}
@@ -100,7 +100,7 @@ func TestASlowRowKeepsNoOtherFromBeingSaved(t *testing.T) {
 func TestRateSpacesEveryAttempt(t *testing.T) {
 	withUsers(t, 50, func(t *testing.T, db *database.DB) {
 		api := slowly(func(c call) int { return []int{500, 200}[c.attempt-1] })
-		check(t, simulate(t, db, api, "-rate", "10").run(t.Context(), nil))
+		check(t, simulate(t, db, api, "-rate", "10").run(t.Context(), t.Context()))
 		if took := api.calls[99].at.Sub(api.calls[0].at); took < 9890*time.Millisecond || took > 10200*time.Millisecond {
 			t.Errorf("100 calls at 10 a second took %v", took)
 		}
@@ -118,7 +118,7 @@ func TestStatusDecidesARowsFate(t *testing.T) {
 		for _, code := range codes {
 			withUsers(t, 1, func(t *testing.T, db *database.DB) {
 				api := &recorder{answer: func(c call) int { return []int{code, 200}[c.attempt-1] }}
-				err := simulate(t, db, api).run(t.Context(), nil)
+				err := simulate(t, db, api).run(t.Context(), t.Context())
 				if got := fmt.Sprint(statuses(t, db)[1], " in ", len(api.calls)); got != want {
 					t.Errorf("after %d the row is %s calls, want %s", code, got, want)
 				}
@@ -133,7 +133,7 @@ func TestStatusDecidesARowsFate(t *testing.T) {
 func TestRetriesBackOff(t *testing.T) {
 	withUsers(t, 1, func(t *testing.T, db *database.DB) {
 		api := &recorder{answer: func(c call) int { return []int{500, 500, 500, 500, 500, 200}[c.attempt-1] }}
-		check(t, simulate(t, db, api).run(t.Context(), nil))
+		check(t, simulate(t, db, api).run(t.Context(), t.Context()))
 		for i := range 5 {
 			if gap, least := api.calls[i+1].at.Sub(api.calls[i].at), 50*time.Millisecond<<i; gap < least {
 				t.Errorf("retry %d came after %v, want %v or more", i+1, gap, least)
@@ -154,7 +154,7 @@ func TestRetryAfterHoldsBackEveryWorker(t *testing.T) {
 				c.reply.Set("Retry-After", "90") // longer than the patience
 				return http.StatusTooManyRequests
 			}}
-			check(t, simulate(t, db, api, flags...).run(t.Context(), nil))
+			check(t, simulate(t, db, api, flags...).run(t.Context(), t.Context()))
 
 			wantCounts(t, statuses(t, db), counts{"synced": 100})
 			for _, c := range api.calls {
@@ -182,12 +182,51 @@ func TestAnAPIThatStaysDownEndsTheJob(t *testing.T) {
 					return down(c)
 				})
 				began := time.Now()
-				err := simulate(t, db, api, "-limit", limit).run(t.Context(), nil)
+				err := simulate(t, db, api, "-limit", limit).run(t.Context(), t.Context())
 
 				wantText(t, fmt.Sprint(err), "giving up", cause)
 				wantCounts(t, statuses(t, db), counts{"synced": 30, "pending": 570})
 				if took := time.Since(began); took < 20*time.Second || took > 70*time.Second {
 					t.Errorf("%s, limit %s: gave up after %v", cause, limit, took)
+				}
+			})
+		}
+	}
+}
+
+func TestAStopWaitsOnlyForTheCallsUnderWay(t *testing.T) {
+	for _, how := range []string{"drain", "401"} {
+		for _, c := range []struct {
+			flags []string
+			calls int
+		}{{[]string{"-rate", "0.01"}, 1}, {[]string{"-limit", "3"}, 3}} {
+			withUsers(t, 50, func(t *testing.T, db *database.DB) {
+				drain, startDrain := context.WithCancel(t.Context())
+				defer startDrain()
+				api := slowly(func(c call) int {
+					switch c.n {
+					case 1:
+						time.Sleep(time.Second)
+						if how == "401" {
+							return http.StatusUnauthorized
+						}
+						startDrain()
+					case 2:
+						c.reply.Set("Retry-After", "3600")
+						return http.StatusTooManyRequests
+					}
+					time.Sleep(3 * time.Second)
+					return http.StatusOK
+				})
+				began := time.Now()
+				err := simulate(t, db, api, c.flags...).run(t.Context(), drain)
+
+				want := map[string]int{"drain": 1}[how] + c.calls/3
+				if got := count(statuses(t, db))["synced"]; got != want || len(api.calls) != c.calls {
+					t.Errorf("%s with %v: %d calls and %d synced, want %d and %d", how, c.flags, len(api.calls), got, c.calls, want)
+				}
+				if took := time.Since(began); took > 5*time.Second || (err != nil) != (how == "401") {
+					t.Errorf("%s with %v: returned %v after %v", how, c.flags, err, took)
 				}
 			})
 		}
@@ -203,7 +242,7 @@ func TestAShortOutageCostsNoRow(t *testing.T) {
 			}
 			return http.StatusOK
 		})
-		check(t, simulate(t, db, api).run(t.Context(), nil))
+		check(t, simulate(t, db, api).run(t.Context(), t.Context()))
 		wantCounts(t, statuses(t, db), counts{"synced": 300})
 	})
 }
@@ -219,7 +258,7 @@ func TestTheWaitThatTheAPIAskedForIsNoOutage(t *testing.T) {
 			}
 			return http.StatusOK
 		})
-		check(t, simulate(t, db, api).run(t.Context(), nil))
+		check(t, simulate(t, db, api).run(t.Context(), t.Context()))
 	})
 }
 
@@ -233,7 +272,7 @@ func TestEachStandstillIsAnnouncedOnce(t *testing.T) {
 		}))
 		var said output
 		j.api.warn = func(format string, args ...any) { fmt.Fprintf(&said, format+"\n", args...) }
-		check(t, j.run(t.Context(), nil))
+		check(t, j.run(t.Context(), t.Context()))
 		if want := "the API answered 500 Internal Server Error; retrying for up to 20s\n" +
 			"the API answered 429 Too Many Requests; holding all calls for 5s\n"; said.String() != want {
 			t.Errorf("it said:\n%s", &said)
@@ -244,7 +283,7 @@ func TestEachStandstillIsAnnouncedOnce(t *testing.T) {
 func TestFailuresFarApartAreNoOutage(t *testing.T) {
 	withUsers(t, 1, func(t *testing.T, db *database.DB) {
 		api := &recorder{answer: func(c call) int { return []int{500, 500, 500, 200}[c.attempt-1] }}
-		check(t, simulate(t, db, api, "-rate", "0.01").run(t.Context(), nil))
+		check(t, simulate(t, db, api, "-rate", "0.01").run(t.Context(), t.Context()))
 	})
 }
 
@@ -257,7 +296,7 @@ func TestRowsThatAlwaysFailBlockNoOthers(t *testing.T) {
 				}
 				return http.StatusOK
 			})
-			err := simulate(t, db, api, "-limit", limit).run(t.Context(), nil)
+			err := simulate(t, db, api, "-limit", limit).run(t.Context(), t.Context())
 			wantText(t, fmt.Sprint(err), "giving up", "500")
 			wantCounts(t, statuses(t, db), counts{"synced": 175, "pending": 25})
 		})
@@ -283,7 +322,7 @@ func TestResultsQueuedAtAnErrorAreSaved(t *testing.T) {
 		resume := stallSaves(t, db)
 		done := make(chan error)
 		j := simulate(t, db, api)
-		go func() { done <- j.run(t.Context(), nil) }()
+		go func() { done <- j.run(t.Context(), t.Context()) }()
 		time.Sleep(time.Second)
 		if saved := j.users.synced.Load(); saved != 0 || len(api.seen().calls) < 400 {
 			t.Errorf("no queue built up: %d calls, %d saved", len(api.seen().calls), saved)
@@ -307,7 +346,7 @@ func TestCallsStopWhileResultsCannotBeSaved(t *testing.T) {
 		defer stallSaves(t, other)()
 
 		api := &recorder{}
-		err := simulate(t, db, api).run(t.Context(), nil)
+		err := simulate(t, db, api).run(t.Context(), t.Context())
 		wantText(t, fmt.Sprint(err), "saving", "locked")
 		if len(api.calls) > maxUnsaved(15) {
 			t.Errorf("%d calls were made and none saved", len(api.calls))
@@ -359,7 +398,7 @@ func TestOddRowsArriveAsTheyAre(t *testing.T) {
 			execute(t, db, "INSERT INTO users VALUES (?, ?, ?, ?)", row...)
 		}
 		api := &recorder{}
-		check(t, simulate(t, db, api, "-limit", "1").run(t.Context(), nil))
+		check(t, simulate(t, db, api, "-limit", "1").run(t.Context(), t.Context()))
 
 		var got []string
 		for _, c := range api.calls {
@@ -382,7 +421,7 @@ func TestIdempotencyKeyFollowsTheRowAlone(t *testing.T) {
 		api := &recorder{answer: func(c call) int { return []int{500, 200, 200, 200}[c.attempt-1] }}
 		for _, change := range []string{"payload", "payload", "'edited'"} {
 			execute(t, db, "UPDATE users SET status = 'pending', payload = "+change)
-			check(t, simulate(t, db, api).run(t.Context(), nil))
+			check(t, simulate(t, db, api).run(t.Context(), t.Context()))
 		}
 		keyOf, keys := map[string]string{}, map[string]bool{}
 		for _, c := range api.calls {
@@ -403,7 +442,7 @@ func TestShardsShareOutEveryRow(t *testing.T) {
 		execute(t, db, "UPDATE users SET id = -id WHERE id > 30")
 		api := &recorder{}
 		for i := 1; i <= 3; i++ {
-			check(t, simulate(t, db, api, "-shard", fmt.Sprint(i, "/3")).run(t.Context(), nil))
+			check(t, simulate(t, db, api, "-shard", fmt.Sprint(i, "/3")).run(t.Context(), t.Context()))
 			api.wantEachOnce(t, 20*i)
 		}
 	})
@@ -425,11 +464,11 @@ func TestNoWayOfStoppingLosesARow(t *testing.T) {
 				limit, stopAt := rapid.IntRange(1, 8).Draw(t, "limit"), rapid.IntRange(1, 20).Draw(t, "stopAt")
 				before := statuses(t, db)
 				ctx, abort := context.WithCancel(context.Background())
-				stop := make(chan struct{})
+				drain, startDrain := context.WithCancel(context.Background())
 				api := slowly(func(c call) int {
 					switch {
 					case how == "drain" && c.n == stopAt:
-						close(stop)
+						startDrain()
 					case how == "abort" && c.n == stopAt:
 						abort()
 					case how == "401" && c.n >= stopAt:
@@ -448,7 +487,8 @@ func TestNoWayOfStoppingLosesARow(t *testing.T) {
 					}
 					return code
 				})
-				err := simulate(t, db, api, "-limit", fmt.Sprint(limit)).run(ctx, stop)
+				err := simulate(t, db, api, "-limit", fmt.Sprint(limit)).run(ctx, drain)
+				startDrain()
 				abort()
 
 				if want := map[string]error{"abort": context.Canceled, "401": errGiveUp}[how]; len(api.calls) >= stopAt && !errors.Is(err, want) || len(api.calls) < stopAt && err != nil {
