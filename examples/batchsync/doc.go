@@ -11,7 +11,8 @@
 // The table is users, with an integer primary key id and the text columns email,
 // payload and status. It is in an SQLite file (-db) or on a PostgreSQL, MySQL or
 // MariaDB server (-dsn). Only rows whose status is "pending" are sent. They are
-// read a page at a time, so memory does not grow with the table.
+// read a page at a time, so memory does not grow with the table. A row that is
+// edited while the job runs may be sent, and marked synced, as it was before.
 //
 // # The API
 //

@@ -82,12 +82,12 @@ func (t *table) pending(ctx context.Context) iter.Seq2[user, error] {
 				yield(user{}, fmt.Errorf("reading users: %w", err))
 				return
 			}
-			for _, u := range page {
+			for _, u := range page[:min(len(page), pageSize)] {
 				if !yield(u, nil) {
 					return
 				}
 			}
-			if len(page) < pageSize {
+			if len(page) <= pageSize {
 				return
 			}
 			after = new(page[pageSize-1].ID)
@@ -95,7 +95,8 @@ func (t *table) pending(ctx context.Context) iter.Seq2[user, error] {
 	}
 }
 
-// readPage reads the page that follows the given id, or the first for nil.
+// readPage reads the page that follows the given id, or the first for nil. It
+// reads one row more, to see that the page's last id is unique too.
 func (t *table) readPage(ctx context.Context, after *int64) ([]user, error) {
 	ctx, cancel := context.WithTimeout(ctx, dbTimeout)
 	defer cancel()
@@ -103,17 +104,21 @@ func (t *table) readPage(ctx context.Context, after *int64) ([]user, error) {
 	if after != nil {
 		query, args = query+" AND id > ?", append(args, *after)
 	}
-	rows, err := t.db.QueryContext(ctx, t.db.Rebind(query+" ORDER BY id LIMIT ?"), append(args, pageSize)...)
+	rows, err := t.db.QueryContext(ctx, t.db.Rebind(query+" ORDER BY id LIMIT ?"), append(args, pageSize+1)...)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
 
-	page := make([]user, 0, pageSize)
+	page := make([]user, 0, pageSize+1)
 	for rows.Next() {
 		var u user
 		if err := rows.Scan(&u.ID, &u.Email, &u.Payload); err != nil {
 			return nil, err
+		}
+		if len(page) > 0 && page[len(page)-1].ID == u.ID {
+			// The result of one would be saved for both.
+			return nil, fmt.Errorf("two rows have the id %d, which must be unique", u.ID)
 		}
 		page = append(page, u)
 	}
@@ -145,7 +150,7 @@ func (t *table) update(ctx context.Context, ids map[status][]any) error {
 	defer tx.Rollback() //nolint:errcheck // after Commit it has nothing to do
 
 	for status, ids := range ids {
-		query := "UPDATE users SET status = ? WHERE id IN (?" + strings.Repeat(", ?", len(ids)-1) + ")"
+		query := "UPDATE users SET status = ? WHERE status = 'pending' AND id IN (?" + strings.Repeat(", ?", len(ids)-1) + ")"
 		if _, err := tx.ExecContext(ctx, t.db.Rebind(query), append([]any{string(status)}, ids...)...); err != nil {
 			return err
 		}
