@@ -32,7 +32,7 @@ const maxReply = 1 << 20
 type api struct {
 	url       *url.URL
 	transport http.RoundTripper
-	warn      func(format string, args ...any)
+	con       *console
 
 	mu           sync.Mutex
 	active, peak int // calls under way
@@ -40,24 +40,24 @@ type api struct {
 	heldUntil    time.Time // the end of the last pause that was announced
 }
 
-func newAPI(u *url.URL, limit int, patience time.Duration, warn func(string, ...any)) *api {
+func newAPI(u *url.URL, limit int, patience time.Duration, con *console) *api {
 	// By default only two connections are kept, and the other calls dial anew.
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.MaxIdleConns, transport.MaxIdleConnsPerHost = limit, limit
-	return &api{url: u, transport: transport, warn: warn, outage: outage{patience: patience}}
+	return &api{url: u, transport: transport, con: con, outage: outage{patience: patience}}
 }
 
 // send makes one attempt at one user. A rejection is a result, not an error.
 func (a *api) send(ctx context.Context, u user) (result, error) {
 	if !validText(u.Email) || !validText(u.Payload) {
 		// encoding/json would replace the bad bytes, and send something else.
-		a.warn("user %d failed: its text is not UTF-8", u.ID)
+		a.con.warn("user %d failed: its text is not UTF-8", u.ID)
 		return result{u.ID, failed}, nil
 	}
 
 	a.begin()
 	status, err := a.post(ctx, u)
-	if err := a.end(err); err != nil {
+	if err := a.end(u, err); err != nil {
 		return result{}, err
 	}
 	return result{u.ID, status}, nil
@@ -93,7 +93,7 @@ func (a *api) post(ctx context.Context, u user) (status, error) {
 	case code == http.StatusUnauthorized || code == http.StatusForbidden:
 		return "", fmt.Errorf("%w: %w", errGiveUp, err)
 	case code >= 400:
-		a.warn("user %d failed: %v", u.ID, err)
+		a.con.warn("user %d failed: %v", u.ID, err)
 		return failed, nil
 	}
 	if to, noLocation := resp.Location(); noLocation == nil {
@@ -133,21 +133,28 @@ func (a *api) begin() {
 
 // end notes how a call ended, and returns its error, made final if the API has
 // been down for too long.
-func (a *api) end(err error) error {
+func (a *api) end(u user, err error) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.active--
-	if err = a.outage.observe(err); err == nil || !isTransient(err) {
+	if errors.Is(err, context.Canceled) { // an abort, which says nothing of the API
+		return err
+	}
+	if err = a.outage.observe(u.ID, err); err == nil || !isTransient(err) {
 		return err
 	}
 
 	// Say why the job stands still: once, not for every call that meets the cause.
 	switch delay, _ := sluice.RetryAfter(err); {
-	case delay > 0 && time.Now().After(a.heldUntil):
+	case delay > 0 && time.Until(a.heldUntil) < delay/2:
 		a.heldUntil = time.Now().Add(delay)
-		a.warn("%v; holding all calls for %v", err, delay.Round(time.Second))
+		tell := a.con.warn
+		if delay > warnInterval {
+			tell = a.con.say // a warning may be left out, and this would look like a hang
+		}
+		tell("%v; holding all calls for %v", err, delay.Round(time.Second))
 	case delay == 0 && a.outage.failures == attempts:
-		a.warn("%v; retrying for up to %v", err, a.outage.patience)
+		a.con.warn("%v; retrying for up to %v", err, a.outage.patience)
 	}
 	return err
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"sync"
@@ -12,18 +13,19 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// A console writes messages to a file and, if that is a terminal, keeps a
-// progress bar below them.
+const warnInterval = 5 * time.Second
+
+// A console writes messages and, on a terminal, keeps a progress bar below them.
 type console struct {
-	out      *os.File
+	out      io.Writer
 	warnings rate.Sometimes
 
 	mu  sync.Mutex
 	bar *progressbar.ProgressBar // nil unless one is showing
 }
 
-func newConsole(out *os.File) *console {
-	return &console{out: out, warnings: rate.Sometimes{First: 10, Interval: 5 * time.Second}}
+func newConsole(out io.Writer) *console {
+	return &console{out: out, warnings: rate.Sometimes{First: 10, Interval: warnInterval}}
 }
 
 // say writes one line.
@@ -42,9 +44,15 @@ func (c *console) warn(format string, args ...any) {
 	c.warnings.Do(func() { c.say(format, args...) })
 }
 
+// Write makes a warning of each line of a log.
+func (c *console) Write(line []byte) (int, error) {
+	c.warn("%s", line)
+	return len(line), nil
+}
+
 // showProgress draws done() out of total until hide is called.
 func (c *console) showProgress(total int64, done func() int64) (hide func()) {
-	if total == 0 || !term.IsTerminal(int(c.out.Fd())) {
+	if f, ok := c.out.(*os.File); !ok || !term.IsTerminal(int(f.Fd())) || total == 0 {
 		return func() {}
 	}
 	bar := progressbar.NewOptions64(total,

@@ -3,6 +3,10 @@
 //
 //	go -C examples run ./batchsync
 //
+// Without -api the stand-in answers, and its results are saved like any others,
+// so try that only on a table you can spare. Under go -C, a relative -db is
+// found from the examples directory.
+//
 // Start reading at pipeline.go. To make the program your own, change the queries
 // in table.go and the request in api.go, and drop demo.go.
 //

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"log"
 	"net/http/httptest"
 	"net/url"
 	"os"
@@ -25,6 +26,9 @@ const (
 
 func main() {
 	con := newConsole(os.Stderr)
+	log.SetOutput(con) // where the pool reports a connection that it could not make
+	log.SetFlags(0)
+
 	cfg, err := parseFlags(os.Args[1:], os.Stdout)
 	if errors.Is(err, flag.ErrHelp) {
 		return
@@ -97,7 +101,7 @@ func run(drain, abort context.Context, cfg config, con *console) (*summary, erro
 		}
 	}
 
-	j := newJob(cfg, db, limits, con.warn)
+	j := newJob(cfg, db, limits, con)
 	total, err := j.users.countPending(drain)
 	if err != nil {
 		return nil, err
@@ -125,11 +129,11 @@ func run(drain, abort context.Context, cfg config, con *console) (*summary, erro
 	return sum, err
 }
 
-func newJob(cfg config, db *database.DB, limits limits, warn func(string, ...any)) *job {
+func newJob(cfg config, db *database.DB, limits limits, con *console) *job {
 	return &job{
 		limits:  limits,
 		users:   &table{db: db, shard: cfg.shard},
-		api:     newAPI(cfg.api, cfg.limit, cfg.patience, warn),
+		api:     newAPI(cfg.api, cfg.limit, cfg.patience, con),
 		limit:   cfg.limit,
 		timeout: cfg.timeout,
 		unsaved: semaphore.NewWeighted(allUnsaved),

@@ -14,13 +14,13 @@ type outage struct {
 
 	failures int
 	began    time.Time
-	excused  time.Duration // the Retry-After that it began with
+	excused  time.Duration // its first Retry-After
 }
 
 // observe takes the outcome of a call and returns it, as an errGiveUp once the
 // outage has outlasted both the patience and one row's attempts. The second
 // condition keeps a job with minutes between calls from ending on two failures.
-func (o *outage) observe(err error) error {
+func (o *outage) observe(id int64, err error) error {
 	if err == nil {
 		o.failures = 0
 		return nil
@@ -29,7 +29,9 @@ func (o *outage) observe(err error) error {
 		return err
 	}
 	if o.failures == 0 {
-		o.began = time.Now()
+		o.began, o.excused = time.Now(), 0
+	}
+	if o.excused == 0 {
 		o.excused, _ = sluice.RetryAfter(err)
 	}
 	o.failures++
@@ -37,5 +39,6 @@ func (o *outage) observe(err error) error {
 	if o.failures < attempts || lasted-o.excused < o.patience {
 		return err
 	}
-	return fmt.Errorf("%w: every call has failed for %v: %w", errGiveUp, lasted.Round(100*time.Millisecond), err)
+	return fmt.Errorf("%w: every call has failed for %v (see -patience), the last for user %d: %w",
+		errGiveUp, lasted.Round(100*time.Millisecond), id, err)
 }

@@ -46,7 +46,8 @@ func (j *job) pass(ctx context.Context, stop <-chan struct{}) error {
 
 	return dispatcher.ForEach(ctx, chunks, savers, j.save,
 		dispatcher.WithTimeout(dbTimeout),
-		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts, Base: 500 * time.Millisecond}))
+		dispatcher.WithRetry(dispatcher.RetryPolicy{Attempts: attempts, Base: 500 * time.Millisecond}),
+		dispatcher.WithOnError(func(e *dispatcher.ItemError) error { return e.Err })) // the chunk's number tells nothing
 }
 
 // onError drops a row that got no result: it stays pending, and blocks no other.

@@ -29,10 +29,12 @@ func simulate(t fataler, db *database.DB, api http.RoundTripper, flags ...string
 	cfg.api = &url.URL{Scheme: "http", Host: "api.invalid", Path: "/users"}
 	limits, err := newLimits(context.Background(), cfg)
 	check(t, err)
-	j := newJob(cfg, db, limits, func(string, ...any) {})
+	j := newJob(cfg, db, limits, newConsole(new(output)))
 	j.api.transport = api
 	return j
 }
+
+func said(j *job) string { return fmt.Sprint(j.api.con.out) }
 
 // withUsers runs a test in a bubble, on a table of n pending rows.
 func withUsers(t *testing.T, n int, test func(*testing.T, *database.DB)) {
@@ -247,7 +249,8 @@ func TestAShortOutageCostsNoRow(t *testing.T) {
 func TestTheWaitThatTheAPIAskedForIsNoOutage(t *testing.T) {
 	withUsers(t, 30, func(t *testing.T, db *database.DB) {
 		api := slowly(func(c call) int {
-			if c.n <= 15 {
+			if c.n > 1 && c.n <= 15 { // the outage begins without one
+				time.Sleep(time.Millisecond)
 				c.reply.Set("Retry-After", "600")
 			}
 			if c.n <= 30 {
@@ -267,13 +270,26 @@ func TestEachStandstillIsAnnouncedOnce(t *testing.T) {
 			}
 			return []int{500, 429, 200}[c.attempt-1]
 		}))
-		var said output
-		j.api.warn = func(format string, args ...any) { fmt.Fprintf(&said, format+"\n", args...) }
 		check(t, j.run(t.Context(), t.Context()))
-		if want := "the API answered 500 Internal Server Error; retrying for up to 20s\n" +
-			"the API answered 429 Too Many Requests; holding all calls for 5s\n"; said.String() != want {
-			t.Errorf("it said:\n%s", &said)
+		if want := "batchsync: the API answered 500 Internal Server Error; retrying for up to 20s\n" +
+			"batchsync: the API answered 429 Too Many Requests; holding all calls for 5s\n"; said(j) != want {
+			t.Errorf("it said:\n%s", said(j))
 		}
+	})
+}
+
+func TestALongHoldIsAnnouncedWhateverCameBefore(t *testing.T) {
+	withUsers(t, 15, func(t *testing.T, db *database.DB) {
+		j := simulate(t, db, slowly(func(c call) int {
+			if c.id > 2 || c.attempt > 1 {
+				return http.StatusUnprocessableEntity
+			}
+			time.Sleep(time.Duration(c.id) * latency)
+			c.reply.Set("Retry-After", []string{"1", "600"}[c.id-1])
+			return http.StatusTooManyRequests
+		}))
+		check(t, j.run(t.Context(), t.Context()))
+		wantText(t, said(j), "holding all calls for 10m0s")
 	})
 }
 
@@ -294,7 +310,7 @@ func TestRowsThatAlwaysFailBlockNoOthers(t *testing.T) {
 				return http.StatusOK
 			})
 			err := simulate(t, db, api, "-limit", limit).run(t.Context(), t.Context())
-			wantText(t, fmt.Sprint(err), "giving up", "500")
+			wantText(t, fmt.Sprint(err), "giving up", "for user", "500")
 			wantCounts(t, statuses(t, db), counts{"synced": 175, "pending": 25})
 		})
 	}

@@ -86,7 +86,9 @@ func TestSecondSignalAborts(t *testing.T) {
 	check(t, p.Process.Signal(os.Interrupt))
 	p.wantExit(t, exitInterrupted)
 
-	wantText(t, p.stderr.String(), "aborted")
+	if _, last, _ := strings.Cut(p.stderr.String(), "aborted"); strings.Count(last, "\n") != 1 {
+		t.Errorf("want the abort as its last message:\n%s", &p.stderr)
+	}
 	wantText(t, p.stdout.String(), "pending")
 	if c := count(statusesIn(t, file)); c["synced"] > 30 || c["failed"] > 0 {
 		t.Fatalf("30 calls were answered, and the table has %v", c)

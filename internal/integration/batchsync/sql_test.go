@@ -114,6 +114,24 @@ func TestTheJobOutlivesItsConnections(t *testing.T) {
 	})
 }
 
+func TestLosingTheDatabaseEndsTheJobInPlainLines(t *testing.T) {
+	onEachEngine(t, func(t *testing.T, engine *testserver.Engine) {
+		d := engine.Start(t)
+		withUsers(t, d, 100)
+		midway := newCheckpoint(t, 50)
+		api := newTarget(t, midway.respond)
+		job := launch(t, "-dsn", d.DSN(), "-api", api.URL, "-timeout", "1h")
+		midway.await(t)
+		d.Stop()
+		midway.pass()
+
+		out := job.finish(t, 1, "batchsync: saving", "refused")
+		if strings.Count(out, "\n") != strings.Count(out, "batchsync: ")+1 {
+			t.Errorf("every line but the summary should be the program's own:\n%s", out)
+		}
+	})
+}
+
 func TestAMissingTableIsNotCreated(t *testing.T) {
 	onEachEngine(t, func(t *testing.T, engine *testserver.Engine) {
 		launch(t, "-dsn", engine.Shared(t).DSN()).finish(t, 1, "reading users", "exist")
