@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"sync/atomic"
 	"time"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // A Pool lends resources of type T. Its methods are safe for concurrent use.
@@ -50,7 +52,7 @@ func New[T any](hooks Hooks[T], cfg Config) (*Pool[T], error) {
 	p := &Pool[T]{hooks: hooks, cfg: cfg, q: new(queue[T]), epoch: time.Now()}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
 	p.ring = p.expireWaiters
-	p.bubbled = p.epoch == p.epoch.Round(0) //nolint:staticcheck // Only a bubble's clock has no monotonic reading, which Equal ignores.
+	p.bubbled = waitq.InBubble(p.epoch)
 	p.SetMaxSize(cfg.MaxSize)
 	return p, nil
 }

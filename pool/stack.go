@@ -4,6 +4,8 @@ import (
 	"iter"
 	"slices"
 	"sync/atomic"
+
+	"github.com/sluice/sluice/internal/cacheline"
 )
 
 // stack is the fast path: the idle resources, with the one used last on top.
@@ -23,7 +25,7 @@ import (
 // frozen word is changed only under the lock.
 type stack[T any] struct {
 	word atomic.Uint64
-	_    [cacheLine - 8]byte
+	_    [cacheline.Size - 8]byte
 
 	// Written while frozen.
 	reserve atomic.Int64 // a pop that would leave fewer needs the slow path, to make a spare
@@ -32,9 +34,6 @@ type stack[T any] struct {
 }
 
 const (
-	cacheLine    = 64
-	backOffSpins = 4000 // about a microsecond
-
 	frozen     = 1 << 63
 	oneVersion = 1 << 32
 	idMask     = oneVersion - 1
@@ -70,7 +69,7 @@ func (s *stack[T]) pop() *resource[T] {
 		if s.word.CompareAndSwap(w, withTop(w, link)) {
 			return r
 		}
-		backOff()
+		cacheline.BackOff()
 	}
 }
 
@@ -84,14 +83,7 @@ func (s *stack[T]) push(r *resource[T]) bool {
 		if s.word.CompareAndSwap(w, s.stackOn(w, r)) {
 			return true
 		}
-		backOff()
-	}
-}
-
-// backOff lets the winner of a race keep the word's cache line for a while. A
-// yield would do that too, but would put a holder behind every runnable goroutine.
-func backOff() {
-	for range backOffSpins {
+		cacheline.BackOff()
 	}
 }
 

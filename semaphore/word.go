@@ -1,6 +1,10 @@
 package semaphore
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/sluice/sluice/internal/cacheline"
+)
 
 // word is the fast path: all that Acquire and Release need while nobody waits.
 //
@@ -17,13 +21,10 @@ import "sync/atomic"
 // frozen word is changed only under the lock.
 type word struct {
 	atomic.Uint64
-	_ [cacheLine - 8]byte // keeps the lock's traffic off this line
+	_ [cacheline.Size - 8]byte // keeps the lock's traffic off this line
 }
 
 const (
-	cacheLine    = 64
-	backOffSpins = 1000 // a few hundred nanoseconds
-
 	frozen    = 1 << 63
 	partial   = 1 << 62 // the true counts are larger than the word's
 	countBits = 31
@@ -62,13 +63,9 @@ func (s *word) release(w uint64, n int64) bool {
 	return hasHeld(w, n) && s.CompareAndSwap(w, w+uint64(n)*releaseOne)
 }
 
-// reload is Load for a caller who has lost a race. It stands back first, since
-// two cores that take turns spend most of their time moving the cache line. It
-// spins rather than yields: a yield would put a holder behind every other
-// runnable goroutine.
+// reload is Load for a caller who has lost a race.
 func (s *word) reload() uint64 {
-	for range backOffSpins {
-	}
+	cacheline.BackOff()
 	return s.Load()
 }
 

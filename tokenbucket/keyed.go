@@ -10,6 +10,8 @@ import (
 
 	"golang.org/x/time/rate"
 
+	"github.com/sluice/sluice/internal/cacheline"
+
 	"github.com/sluice/sluice"
 	"github.com/sluice/sluice/internal/waitq"
 )
@@ -38,7 +40,7 @@ type Keyed[K comparable] struct {
 	limit  func(K) (rate.Limit, int) // for each
 	config
 
-	_       [64]byte // keeps what is written off the cache lines of what is read
+	_       [cacheline.Size]byte // keeps what is written off the cache lines of what is read
 	sweeper sweeper
 	turn    atomic.Uint32 // the shard that makeRoom tries first
 

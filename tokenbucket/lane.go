@@ -4,6 +4,8 @@ import (
 	"math"
 	"sync/atomic"
 	"time"
+
+	"github.com/sluice/sluice/internal/cacheline"
 )
 
 // A lane is the fast path: a level in one word, for a bucket with no waiter, no
@@ -80,16 +82,7 @@ func (l *lane) take(epoch *time.Time, n int) (lack uint64, v verdict) {
 		if n == 0 || l.word.CompareAndSwap(w, earned+lack) {
 			return lack, granted
 		}
-		backOff()
-	}
-}
-
-// backOff idles for about a microsecond, as a mutex would, so that the caller who
-// won the word keeps its cache line for a few more calls. It neither yields, which
-// on a busy machine may take milliseconds, nor watches the clock, which stands
-// still under synctest.
-func backOff() {
-	for range 2000 {
+		cacheline.BackOff()
 	}
 }
 

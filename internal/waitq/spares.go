@@ -59,16 +59,21 @@ func (s *spares[T]) put(w *Waiter[T]) {
 // dropIfForeign forgets the spares, and says so, if they may come from the
 // other side of a synctest bubble's wall: using a bubble's channel or timer
 // outside it is fatal, and blocking on an outside one stops the bubble's clock.
-// Bubbles cannot be told apart, but their clock has no monotonic reading, so
-// only outside them do spares outlive an empty queue.
+// Bubbles cannot be told apart, so only outside them do spares outlive an empty
+// queue.
 func (s *spares[T]) dropIfForeign() bool {
-	now := time.Now()
 	was := s.bubbled
-	s.bubbled = now == now.Round(0) //nolint:staticcheck // Equal ignores the monotonic reading, which is the point.
+	s.bubbled = InBubble(time.Now())
 	if !was && !s.bubbled {
 		return false
 	}
 	s.ready, s.alive = nil, 0
 	s.returned.Store(nil)
 	return true
+}
+
+// InBubble reports whether time.Now gave now inside a synctest bubble, whose
+// clock has no monotonic reading.
+func InBubble(now time.Time) bool {
+	return now == now.Round(0) //nolint:staticcheck // Equal ignores the monotonic reading, which is the point.
 }

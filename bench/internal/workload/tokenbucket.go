@@ -103,6 +103,7 @@ func RatePace(b *testing.B, impl string, open func(perSecond int) func(context.C
 				Must(b, wait(b.Context())) // the burst
 				RateWaits(b, goroutines, wait)
 				due := time.Duration(b.N) * time.Second / time.Duration(perSecond)
+				b.ReportMetric(0, "ns/op")
 				b.ReportMetric(100*due.Seconds()/b.Elapsed().Seconds(), "%rate")
 			})
 		}
