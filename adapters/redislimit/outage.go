@@ -95,8 +95,10 @@ func (l *link) fail(f failure) (began bool) {
 func (o *outage) add(f failure) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	others := slices.DeleteFunc(o.failures, func(old failure) bool { return old.key == f.key })
-	o.failures = append(others[max(len(others)+1-manyKeys, 0):], f)
+	o.failures = slices.DeleteFunc(o.failures, func(old failure) bool { return old.key == f.key })
+	if o.failures = append(o.failures, f); len(o.failures) > manyKeys {
+		o.failures = slices.Delete(o.failures, 0, 1)
+	}
 }
 
 func (o *outage) probe() {

@@ -63,7 +63,7 @@ func TestOutageLastsFromAFailureToTheFirstGoodProbe(t *testing.T) {
 				"call": func(t *rapid.T) {
 					first := rapid.IntRange(0, manyKeys).Draw(t, "first key")
 					for i := range rapid.IntRange(1, 2*manyKeys).Draw(t, "keys") {
-						time.Sleep(1) // so that events have an order
+						time.Sleep(time.Nanosecond) // so that events have an order
 						call(t, first+i)
 					}
 				},
@@ -102,12 +102,18 @@ func partlyHung(all *atomic.Bool) *Keyed {
 	}, "k", 1, 1))
 }
 
+func wantOutage(t *testing.T, k *Keyed, key string) {
+	if _, err := k.TryTake(t.Context(), key, 1); !errors.Is(err, sluice.ErrUnavailable) {
+		t.Errorf("%s: got %v; want an outage", key, err)
+	}
+}
+
 func TestKeysThatHangDoNotStopTheRest(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		k := partlyHung(new(atomic.Bool))
 		for round := range 100 {
 			for i := range 2 * manyKeys { // these time out together
-				go k.TryTake(t.Context(), fmt.Sprint("dead", round, "-", i), 1)
+				go wantOutage(t, k, fmt.Sprint("dead", round, "-", i))
 			}
 			if _, err := k.TryTake(t.Context(), "well", 1); err != nil {
 				t.Fatal(err)
@@ -126,12 +132,10 @@ func TestKeyThatWorksIsNotShutOutByThoseThatDoNot(t *testing.T) {
 			take := func(key string) error { return errOf(k.TryTake(t.Context(), key, 1)) }
 			all.Store(true)
 			for i := range deadKeys {
-				go take(fmt.Sprint("dead", i))
+				go wantOutage(t, k, fmt.Sprint("dead", i))
 			}
 			time.Sleep(time.Second + time.Millisecond)
-			if err := take("well"); !errors.Is(err, sluice.ErrUnavailable) {
-				t.Fatalf("got %v", err)
-			}
+			wantOutage(t, k, "well")
 			all.Store(false)
 			for start := time.Now(); take("well") != nil; time.Sleep(10 * time.Millisecond) {
 				if take("dead0") == nil || time.Since(start) > 3*time.Second {
