@@ -26,6 +26,7 @@ local redis = {call = function(command, key, value, px, ms)
   if command == 'TIME' then
     return {string.format('%d', clock / 1e6), string.format('%d', clock % 1e6)}
   elseif command == 'SET' then
+    assert(type(ms) == 'string' or ms < 1e8, 'Redis 7.2.4 may refuse such a number')
     ms = tonumber(ms)
     assert(px == 'PX' and ms > 0 and ms % 1 == 0)
     real.call('SET', due, string.format('%d', clock + ms * 1000))
