@@ -19,7 +19,14 @@ func hasBody(req *http.Request, resp *http.Response) bool {
 	case resp.StatusCode == http.StatusNoContent || resp.StatusCode == http.StatusNotModified:
 		return false
 	}
-	return req.Method != http.MethodHead && resp.ContentLength != 0
+	// Trailers come only to someone who reads the body, even an empty one.
+	return req.Method != http.MethodHead && (resp.ContentLength != 0 || len(resp.Trailer) > 0)
+}
+
+// An emptyBody is at its end without asking the stream that it closes.
+type emptyBody struct {
+	io.Reader
+	io.Closer
 }
 
 // holdUntilDone returns resp's body, made to call leave once it is done with.

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/semaphore"
 )
 
 // Transport returns a RoundTripper that takes each request through the gate of
@@ -17,8 +18,8 @@ import (
 //
 // A request holds its slot in the gate until the response's body is closed,
 // fails or is read to its end, or the request's context ends. A response with no
-// body holds none. The body of a 101 Switching Protocols stays writable, and as
-// it outlives the context, so does its slot.
+// body and no trailers to come holds none. The body of a 101 Switching Protocols
+// stays writable, and as it outlives the context, so does its slot.
 //
 // When a 429 or a 503 has a [RetryAfter], the pacer is paused for that long, if
 // it has a PauseFor method. That holds back everyone who uses the pacer, so give
@@ -52,12 +53,21 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 			leave(outcome)
 		}
 	}()
-	if inner != req.Context() {
+	// A semaphore gives back the context that it was given. For other gates there
+	// is no asking: == panics on some types of context.
+	_, sameContext := t.gate.(*semaphore.Weighted)
+	if !sameContext {
 		req = req.WithContext(inner)
 	}
 	resp, outcome := t.paceAndSend(req)
-	if outcome == nil && hasBody(req, resp) {
+	switch {
+	case outcome != nil:
+	case hasBody(req, resp):
 		resp.Body, bodyHolds = holdUntilDone(inner, resp, leave), true
+	case !sameContext && resp.ProtoMajor >= 2 && resp.Body != nil:
+		// The stream may still be open, and a read of it would fail once leave
+		// has cancelled inner.
+		resp.Body = emptyBody{http.NoBody, resp.Body}
 	}
 	return resp, outcome
 }

@@ -117,6 +117,56 @@ func TestResponseWithoutABodyHoldsNoSlot(t *testing.T) {
 	})
 }
 
+// Over HTTP/2 the stream can outlast the header of an empty response, and a gate
+// may cancel the request's context when the slot is freed.
+func TestFreeingTheSlotDoesNotBreakAnEmptyBody(t *testing.T) {
+	eachProtocol(t, func(t *testing.T, p protocol) {
+		s := p.serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Length", "0")
+			w.WriteHeader(must(strconv.Atoi(r.URL.Path[1:])))
+			w.(http.Flusher).Flush()
+			<-r.Context().Done()
+		}))
+		for _, status := range []int{http.StatusOK, http.StatusNoContent, http.StatusNotModified} {
+			c := limitedClient(s, httplimit.WithGate(leasing(semaphore.NewWeighted(1))))
+			fetch(c, s.URL+"/"+strconv.Itoa(status)).want(t, result{status: status})
+			c.CloseIdleConnections()
+		}
+	})
+}
+
+func TestTrailersArriveAfterAnEmptyBody(t *testing.T) {
+	eachGate(t, func(t *testing.T, g sluice.Gate, sem *semaphore.Weighted) {
+		more := make(chan struct{})
+		s := http2.serve(t, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Content-Length", "0")
+			w.Header().Set("Trailer", "Outcome")
+			w.(http.Flusher).Flush()
+			<-more
+			w.Header().Set("Outcome", "done")
+		}))
+		resp := get(t, limitedClient(s, httplimit.WithGate(g)), s.URL)
+		close(more)
+		if _, err := io.ReadAll(resp.Body); err != nil || resp.Trailer.Get("Outcome") != "done" {
+			t.Errorf("got the trailer %v, %v", resp.Trailer, err)
+		}
+		wantInUse(t, sem, 0)
+	})
+}
+
+func TestContextNeedNotBeComparable(t *testing.T) {
+	type tagged struct {
+		context.Context
+		tags []string
+	}
+	for _, g := range []sluice.Gate{semaphore.NewWeighted(1), newOutcomes()} {
+		ctx := tagged{t.Context(), []string{"a slice"}}
+		record(ctx, httplimit.Limit(g, patient)(hello)).want(t, served)
+		c := &http.Client{Transport: httplimit.Transport(inProcess(hello), httplimit.WithGate(g))}
+		wantRead(t, send(t, c, newRequest(ctx, http.MethodGet, inProcessURL, nil)).Body, "hello")
+	}
+}
+
 func TestUpgradedBodyIsWritableAndOutlivesItsContext(t *testing.T) {
 	eachGate(t, func(t *testing.T, g sluice.Gate, sem *semaphore.Weighted) {
 		s := http1.serve(t, echo(t))
