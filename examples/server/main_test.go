@@ -135,8 +135,8 @@ func TestBadInputEndsWithItsCauseAndAFailingStatus(t *testing.T) {
 		{[]string{"-addr", busy.Addr().String()}, busy.Addr().String()},
 	} {
 		out, err := command(t, t.TempDir(), c.args...).CombinedOutput()
-		if err == nil || !regexp.MustCompile(`(^|\n)server: .*`+regexp.QuoteMeta(c.want)+`.*\n$`).Match(out) {
-			t.Errorf("%v: got %q, %v; want a last line with %q", c.args, out, err, c.want)
+		if err == nil || !regexp.MustCompile(`^server: .*`+regexp.QuoteMeta(c.want)+`.*\n$`).Match(out) {
+			t.Errorf("%v: got %q, %v; want one line with %q", c.args, out, err, c.want)
 		}
 	}
 }

@@ -41,6 +41,10 @@ func (m metrics) countResponses(next http.Handler) http.Handler {
 		Help: "Requests answered, by status code.",
 	}, []string{"code"})
 	m.registry.MustRegister(responses)
+
+	// These start at 0, or rate() would miss the first burst of refusals.
+	responses.WithLabelValues("429")
+	responses.WithLabelValues("503")
 	return promhttp.InstrumentHandlerCounter(responses, next)
 }
 

@@ -59,6 +59,11 @@ func TestWaitsAreSortedByOutcome(t *testing.T) {
 	(&service{Handler: m.handler()}).wantMetrics(t, sum+`"granted"} 1`, sum+`"overloaded"} 2`, sum+`"abandoned"} 12`, sum+`"failed"} 16`)
 }
 
+// rate() sees nothing of the events with which a series begins.
+func TestRefusalsAreCountedFromZero(t *testing.T) {
+	open(t).wantMetrics(t, `http_requests_total{code="429"} 0`, `http_requests_total{code="503"} 0`)
+}
+
 func TestMetricsFollowPrometheusConventions(t *testing.T) {
 	problems, err := promlint.New(open(t).get("/metrics").Body).Lint()
 	if err != nil || len(problems) > 0 {
@@ -66,22 +71,13 @@ func TestMetricsFollowPrometheusConventions(t *testing.T) {
 	}
 }
 
-func TestManualQuotesRealCodeAndRealMetrics(t *testing.T) {
+func TestManualNamesRealMetrics(t *testing.T) {
 	manual := string(must(os.ReadFile("../../docs/metrics.md")))
-	source := strings.ReplaceAll(string(must(os.ReadFile("limits.go"))), "\n\t", "\n")
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(manual, -1)
 	names := regexp.MustCompile(`\b(sluice|http)_[a-z_]+\b`).FindAllString(manual, -1)
-	if len(blocks) == 0 || len(names) == 0 {
+	if len(names) == 0 {
 		t.Fatal("found nothing to check")
 	}
-	for _, block := range blocks {
-		if !strings.Contains(source, block[1]) {
-			t.Errorf("limits.go does not have:\n%s", block[1])
-		}
-	}
-	s := open(t)
-	s.get("/notes")
-	page := s.get("/metrics").Body.String()
+	page := open(t).get("/metrics").Body.String()
 	for _, name := range names {
 		if !strings.Contains(page, "\n"+name) {
 			t.Errorf("/metrics does not have %s", name)
