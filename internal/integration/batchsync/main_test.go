@@ -4,7 +4,6 @@ package batchsync_test
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -15,20 +14,16 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/sluice/sluice/internal/integration/testserver"
 )
 
 var binary string
 
 func TestMain(m *testing.M) {
-	dir, err := os.MkdirTemp("", "sluice-batchsync-")
-	if err != nil {
-		panic(err)
-	}
-	defer os.RemoveAll(dir)
-	binary = filepath.Join(dir, "batchsync")
-	if out, err := exec.Command("go", "-C", "../../../examples", "build", "-o", binary, "./batchsync").CombinedOutput(); err != nil {
-		panic(fmt.Sprintf("building the example: %v\n%s", err, out))
-	}
+	var remove func()
+	binary, remove = testserver.BuildExample("batchsync")
+	defer remove()
 	m.Run()
 }
 
