@@ -89,8 +89,6 @@ func (w *world) drop(j *job) {
 // loop spawns a caller for each arrival at its time, and ends the downstream's
 // jobs at theirs, until no caller is left.
 func (w *world) loop(arrivals []Call, caller func(i int)) {
-	timer := time.NewTimer(0)
-	defer timer.Stop()
 	for arrived := 0; ; {
 		synctest.Wait()
 		w.mu.Lock()
@@ -106,9 +104,10 @@ func (w *world) loop(arrivals []Call, caller func(i int)) {
 		case at == never:
 			<-w.changed
 		case at > now:
-			timer.Reset(at - now)
+			// A new timer each time: resetting one makes the runtime rebuild
+			// its heap, which holds a deadline for every caller.
 			select {
-			case <-timer.C:
+			case <-time.After(at - now):
 			case <-w.changed:
 			}
 		case j != nil:
