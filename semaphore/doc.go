@@ -17,8 +17,8 @@
 // # Coming from x/sync
 //
 // A program written for golang.org/x/sync/semaphore needs only its import
-// changed. One outcome differs: a weight above the limit fails at once with
-// [sluice.ErrTooLarge], where x/sync waits for the context to end.
+// changed. The main difference is that a weight above the limit fails at once
+// with [sluice.ErrTooLarge], where x/sync waits for the context to end.
 //
 // To bound how often work starts, use package tokenbucket. To run a stream of
 // tasks a few at a time, use dispatcher. To lend out things, use pool.

@@ -10,9 +10,8 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"github.com/sluice/sluice/internal/cacheline"
-
 	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/cacheline"
 	"github.com/sluice/sluice/internal/waitq"
 )
 
