@@ -9,6 +9,10 @@
 // far side with [Bucket.PauseFor]. [Keyed] gives each user or address a bucket
 // of its own. [NewReader] and [NewWriter] limit bandwidth.
 //
+// A bucket does not shed. If callers with deadlines keep coming faster than the
+// rate, its queue grows until each is served with no time left for its work. So
+// in a server, bound the queue with [WithMaxWaiters], or do not wait.
+//
 // # Precision
 //
 // The arithmetic is in integers and does not drift. A rate is read to 15 digits,
