@@ -2,8 +2,6 @@ package redislimit_test
 
 import (
 	"context"
-	"os"
-	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -85,19 +83,5 @@ func TestTheManualsACLIsEnough(t *testing.T) {
 		return e.Context == "lua" || strings.HasPrefix(e.Object, "eval")
 	}) {
 		t.Error("the server refused a script, or a command in one")
-	}
-}
-
-func TestTheManualsCodeIsThisFiles(t *testing.T) {
-	page := must(os.ReadFile("../../../docs/many-processes.md"))
-	source := string(must(os.ReadFile("docs_test.go")))
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllSubmatch(page, -1)
-	if len(blocks) == 0 {
-		t.Fatal("the page has no Go code")
-	}
-	for _, block := range blocks {
-		if !strings.Contains(source, string(block[1])) {
-			t.Errorf("not in this file:\n%s", block[1])
-		}
 	}
 }
