@@ -6,6 +6,7 @@ import (
 	"database/sql/driver"
 	"errors"
 	"log/slog"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -237,7 +238,7 @@ func TestCapOnTheInnerHandleHoldsNobody(t *testing.T) {
 	for name, held := range map[string]int{"set at rest": 0, "set with that many out": 1} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				const size, callers = 4, 200
+				const size, callers = 4, 2000
 				db, _ := open(t, pool.Config{MaxSize: size, MaxWait: time.Second})
 				for range held {
 					borrow(t, db)
@@ -271,6 +272,46 @@ func TestCapOnTheInnerHandleHoldsNobody(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestCallersBehindACapAreServedOnceItIsTakenOff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		db, _ := open(t, pool.Config{MaxSize: 2})
+		borrow(t, db)
+		db.SetMaxOpenConns(1)
+		errs := make(chan error, 1)
+		go func() { errs <- db.Ping() }()
+		synctest.Wait()
+		db.SetMaxOpenConns(0) // which wakes nobody
+		select {
+		case err := <-errs:
+			must(t, err)
+		case <-time.After(time.Second):
+			t.Error("the caller is still queued")
+		}
+	})
+}
+
+func TestCloseFreesCallersWhoWereBehindACap(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		db, _ := open(t, pool.Config{MaxSize: 1, MaxWait: pool.Never})
+		borrow(t, db)
+		db.SetMaxOpenConns(1)
+		var wg sync.WaitGroup
+		for range 2000 {
+			wg.Go(func() {
+				if err := db.Ping(); err == nil || errors.Is(err, driver.ErrBadConn) {
+					t.Errorf("got %v, want to hear that the handle is closed", err)
+				}
+			})
+		}
+		time.Sleep(100 * time.Millisecond)
+		for db.DB.Stats().OpenConnections < 500_000 && db.PoolStats().Waiting < 2000 {
+			runtime.Gosched() // until some are held back on their way round, or none will be
+		}
+		must(t, db.Close())
+		wg.Wait()
+	})
 }
 
 func TestCloseWaitsForIdleConnectionsOnly(t *testing.T) {

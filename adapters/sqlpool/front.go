@@ -19,8 +19,8 @@ import (
 // a loan, so a timer looks too, for as long as any are out.
 //
 // Callers who were queued meanwhile are served by database/sql's opener
-// goroutine, one at a time and on its own context. It is answered with
-// ErrBadConn, which sends each of them round again to borrow for themselves.
+// goroutine, one at a time and on its own context. It is answered with a
+// [comeAgain], which sends each of them round to borrow for themselves.
 type front struct {
 	db     *sql.DB
 	opener context.Context // the opener goroutine's
@@ -29,15 +29,17 @@ type front struct {
 	watching atomic.Bool // timer is armed
 
 	mu     sync.Mutex
+	room   sync.Cond // the handle is no longer crowded, or it is closed
 	timer  *time.Timer
 	closed bool
 }
 
 const (
 	// Each answer to the opener posts another request for every caller still
-	// queued. From some 1,300 callers on, that reaches this cap and some get
-	// ErrBadConn. With no cap it would fill the opener's channel, and deadlock.
+	// queued, and those count as open connections. With no cap they would fill the
+	// opener's channel, which holds a million, and deadlock.
 	outOfReach = 900_000
+	crowded    = outOfReach / 2
 
 	watchEvery = 100 * time.Millisecond
 )
@@ -55,10 +57,30 @@ func (f *front) knock(before func()) {
 	_, _ = f.db.Conn(&knock{context.Background(), before}) // always fails
 }
 
+// A comeAgain is an ErrBadConn that is in no hurry to say so.
+//
+// Behind a long queue the opener's requests reach the cap. A caller who came
+// again at once would queue again, and database/sql gives it only three tries.
+// So Is, which database/sql calls on the caller's goroutine with no lock of the
+// handle's held, waits for the count to fall. That takes an empty queue.
+type comeAgain struct{ front *front }
+
+func (comeAgain) Error() string { return driver.ErrBadConn.Error() }
+
+func (e comeAgain) Is(target error) bool {
+	f := e.front
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for !f.closed && f.db.Stats().OpenConnections > crowded {
+		f.room.Wait()
+	}
+	return target == driver.ErrBadConn
+}
+
 // open makes the *sql.DB, and learns its opener's context by having one knock
 // queue behind another.
 func (f *front) open(c driver.Connector) {
-	f.db = sql.OpenDB(c)
+	f.db, f.room.L = sql.OpenDB(c), &f.mu
 	f.db.SetMaxOpenConns(1)
 	var second sync.WaitGroup
 	f.knock(func() {
@@ -68,7 +90,7 @@ func (f *front) open(c driver.Connector) {
 		}
 	})
 	second.Wait()
-	f.db.SetMaxOpenConns(0)
+	f.db.SetMaxOpenConns(outOfReach)
 	f.opened = true
 }
 
@@ -84,25 +106,40 @@ func (f *front) admit(ctx context.Context) error {
 	}
 	if ctx == f.opener {
 		f.liftCap()
-		return driver.ErrBadConn
-	}
-	if f.liftCap() {
-		f.knock(func() {})
+		f.announceRoom()
+		return comeAgain{f}
 	}
 	if !f.watching.Load() {
 		f.watch()
 	}
+	f.uncap()
 	return nil
 }
 
-// liftCap reports whether there was a cap to lift.
+// uncap frees whoever is queued. The timer must be armed first, since the knock
+// may itself queue behind a cap that is set again.
+func (f *front) uncap() {
+	if f.liftCap() {
+		f.knock(func() {})
+	}
+}
+
+// liftCap reports whether the cap had been changed. Even a change to 0 counts,
+// since it wakes nobody who queued under an earlier one.
 func (f *front) liftCap() bool {
-	n := f.db.Stats().MaxOpenConnections
-	if n == 0 || n == outOfReach {
+	if f.db.Stats().MaxOpenConnections == outOfReach {
 		return false
 	}
 	f.db.SetMaxOpenConns(outOfReach)
 	return true
+}
+
+func (f *front) announceRoom() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.db.Stats().OpenConnections <= crowded {
+		f.room.Broadcast()
+	}
 }
 
 func (f *front) watch() {
@@ -117,18 +154,18 @@ func (f *front) look() {
 	// A caller is counted as open before admit reads this flag, so either it
 	// arms the timer or the count below includes it.
 	f.watching.Store(false)
-	if f.liftCap() {
-		f.knock(func() {})
-	}
 	if f.db.Stats().OpenConnections > 0 {
 		f.watch()
 	}
+	f.announceRoom() // the crowd may have been callers, not the opener's requests
+	f.uncap()
 }
 
 func (f *front) close() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.closed = true
+	f.room.Broadcast()
 	if f.timer != nil {
 		f.timer.Stop()
 	}
