@@ -56,6 +56,23 @@ func TestLoanCostsOneAllocation(t *testing.T) {
 	}
 }
 
+// A Stmt keeps its past loans reachable, and an ended lease that is reachable
+// hides a later leak from the garbage collector.
+func TestEndedLoanKeepsNoLease(t *testing.T) {
+	for _, query := range []string{"SELECT 1", "SET x"} { // released, and discarded
+		c, err := openNop(t).Conn(t.Context())
+		if err != nil {
+			t.Fatal(err)
+		}
+		var l *loan
+		_, err = c.ExecContext(t.Context(), query)
+		err = errors.Join(err, c.Raw(func(v any) error { l = v.(*loan); return nil }), c.Close())
+		if err != nil || l.lease != (pool.Lease[*session]{}) {
+			t.Errorf("after %s: error %v, lease %v", query, err, l.lease)
+		}
+	}
+}
+
 func BenchmarkOverhead(b *testing.B) {
 	plain := sql.OpenDB(&nop{})
 	defer plain.Close()
