@@ -1,5 +1,7 @@
 package sqlpool
 
+import "strings"
+
 // An effect is what a statement may leave behind. The judgment errs one way
 // only: a statement is harmless if its verb is listed here and nothing in the
 // rest of it is a known hazard, and everything else is unknown.
@@ -72,8 +74,8 @@ func verbEffect(verb token, l lexer) effect {
 
 	switch second := l.next(); {
 	case verb.is("ALTER") && !second.is("SESSION"),
-		// MySQL leaves a session that drops its database without one.
-		verb.is("DROP") && (l.family != mysql || !second.is("DATABASE", "SCHEMA")):
+		// In MySQL, these may take away the session's database or a table of WithInit's.
+		verb.is("DROP") && (l.family != mysql || !second.is("DATABASE", "SCHEMA", "TEMPORARY")):
 		return changesSchema
 	case verb.is("START") && second.is("TRANSACTION"),
 		// Other words begin a block of code.
@@ -123,22 +125,20 @@ func hazards(verb token, l *lexer) effect {
 		found    bool
 		prev     = verb
 		creating = verb.is("CREATE") // and not yet at the columns or the query
+		setting  = verb.is("SET")
 	)
 	for t := l.next(); t.kind != tokenEnd; prev, t = t, l.next() {
 		switch {
-		case found, t.kind == tokenString:
+		case found:
+		case creating && t.spells("TEMP", "TEMPORARY"), setting && outlastsTx(t):
+			found = true
+		case t.kind == tokenString:
 		case t.kind != tokenSymbol:
-			if t.is("CREATE") || t.is("INTO") && l.family != mysql && !verb.is("INSERT", "REPLACE") && !prev.is("INSERT", "MERGE") {
-				creating = true
-			} else if creating && t.is("AS", "FROM") {
-				creating = false
-			}
-			found = creating && t.spells("TEMP", "TEMPORARY") || l.hazardousName(verb, t)
+			creating = t.is("CREATE") || creating && !t.is("AS", "FROM")
+			found = l.hazardousName(verb, prev, t)
 		case t.text == "(":
 			creating = false
-			found = prev.spells("get_lock", "setseed", "dblink_connect", "dblink_connect_u", "load_extension",
-				"pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared") ||
-				prev.spells("set_config") && !endsInTrue(*l)
+			found = prev.spells("get_lock", "set_limit", "load_extension") || prev.spells("set_config") && !setsLocal(*l)
 		case t.text == "@":
 			found = l.family == mysql // a user variable
 		}
@@ -149,28 +149,54 @@ func hazards(verb token, l *lexer) effect {
 	return harmless
 }
 
-func (d dialect) hazardousName(verb, t token) bool {
-	switch d.family {
-	case postgres:
-		return t.spells("pg_temp") || t.spells("pg_settings") && !verb.is("SELECT")
-	case sqlite:
-		return t.is("PRAGMA") // after EXPLAIN it still applies
-	case standard:
-		// Some servers need no semicolon between statements.
-		return t.is("BEGIN", "USE", "DECLARE", "EXEC", "EXECUTE") || t.is("SET") && !verb.is("UPDATE", "MERGE", "INSERT")
+// hazardousName judges t, which was just read.
+func (l *lexer) hazardousName(verb, prev, t token) bool {
+	if l.family == mysql {
+		return prev.is("REPLACE") && t.is("DATABASE", "SCHEMA") // which drops it first
 	}
-	return false
+	if t.is("INTO") {
+		return !verb.is("INSERT", "REPLACE") && intoTemp(*l)
+	}
+	if l.family == sqlite {
+		return t.is("PRAGMA") // after EXPLAIN it still applies
+	}
+	// Some servers need no semicolon between statements.
+	if l.family == standard &&
+		(t.is("BEGIN", "USE", "DECLARE", "EXEC", "EXECUTE") || t.is("SET") && !verb.is("UPDATE", "MERGE", "INSERT")) {
+		return true
+	}
+	// PostgreSQL needs no parentheses to call a function: x.f is f(x).
+	return t.spells("pg_temp", "setseed", "dblink_connect", "dblink_connect_u",
+		"pg_advisory_lock", "pg_advisory_lock_shared", "pg_try_advisory_lock", "pg_try_advisory_lock_shared") ||
+		t.spells("pg_settings") && !verb.is("SELECT")
 }
 
-// endsInTrue reports whether the call whose "(" was just read has TRUE as its last
-// argument, which makes set_config a SET LOCAL.
-func endsInTrue(l lexer) bool {
+// intoTemp reports whether the INTO that was just read makes a temporary table,
+// as against filling one that is named temp.
+func intoTemp(l lexer) bool {
+	t := l.next()
+	if t.is("GLOBAL", "LOCAL") {
+		t = l.next()
+	}
+	return t.is("TEMP", "TEMPORARY") && !l.next().is("(", "SELECT", "AS", "USING")
+}
+
+// outlastsTx reports whether a SET LOCAL that mentions t may be felt after its
+// transaction: by hiding statements from the lexer, by seeding random, or by
+// making new tables temporary.
+func outlastsTx(t token) bool {
+	return t.spells("standard_conforming_strings", "client_encoding", "NAMES", "seed") || strings.Contains(t.text, "pg_temp")
+}
+
+// setsLocal reports whether the call of set_config whose "(" was just read is a
+// harmless SET LOCAL, which takes TRUE as its last argument.
+func setsLocal(l lexer) bool {
 	var beforeLast, last token
 	// Nested calls are each read to their end, so a limit keeps the work linear.
 	for depth, n := 1, 0; n < 100; n++ {
 		t := l.next()
 		switch {
-		case t.kind == tokenEnd:
+		case t.kind == tokenEnd, outlastsTx(t):
 			return false
 		case t.is("("):
 			depth++

@@ -8,7 +8,7 @@ const (
 	tokenEnd    tokenKind = iota // of a statement: a semicolon, or the end of the text
 	tokenWord                    // a keyword, a name or a number
 	tokenQuoted                  // a name in quotes, given without them
-	tokenString
+	tokenString                  // likewise, with its escapes left in
 	tokenSymbol
 )
 
@@ -22,7 +22,7 @@ func (t token) is(texts ...string) bool {
 	return (t.kind == tokenWord || t.kind == tokenSymbol) && t.spells(texts...)
 }
 
-// spells is like is, but also matches a name in quotes.
+// spells is like is, but also matches what is in quotes.
 func (t token) spells(texts ...string) bool {
 	for _, text := range texts {
 		if len(text) == len(t.text) && strings.EqualFold(text, t.text) {
@@ -81,8 +81,7 @@ func (l *lexer) next() token {
 	case c == '\'':
 		// A doubled quote reads as two strings, and the second is of the same kind.
 		l.escaped = escaped
-		l.quoted('\'', l.singleEscape || escaped)
-		return token{kind: tokenString}
+		return token{tokenString, l.quoted('\'', l.singleEscape || escaped).text}
 	case c == '"':
 		return l.quoted('"', l.doubleEscape)
 	case c == '`' && l.family != postgres:
@@ -91,7 +90,9 @@ func (l *lexer) next() token {
 		return l.quoted(']', false)
 	case c == '@' && strings.HasPrefix(l.rest, "@@"):
 		return l.take(tokenSymbol, 2)
-	case c == 0, c == '#' && l.family == standard:
+	case c == 0, c == '#' && l.family == standard,
+		c == '[' && l.family == mysql, // a quote, with sql_mode=MSSQL
+		c == '-' && l.family == mysql && len(l.rest) > 2 && l.rest[1] == '-' && l.rest[2] >= 0x80: // a comment, in latin1
 		return l.giveUp()
 	}
 	return l.take(tokenSymbol, 1)
@@ -134,12 +135,12 @@ func (l *lexer) dollar() token {
 		return l.take(tokenSymbol, 1)
 	}
 	tag := l.rest[:n+1]
-	_, rest, closed := strings.Cut(l.rest[len(tag):], tag)
+	text, rest, closed := strings.Cut(l.rest[len(tag):], tag)
 	if !closed || l.family == standard || '0' <= tag[1] && tag[1] <= '9' {
 		return l.giveUp()
 	}
 	l.rest = rest
-	return token{kind: tokenString}
+	return token{tokenString, text}
 }
 
 // skipBlanks skips white space and comments.

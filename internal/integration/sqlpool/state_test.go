@@ -220,6 +220,12 @@ func TestNoBorrowerInheritsSessionState(t *testing.T) {
 			{"SELECT 1 INTO TEMP tmp", "SELECT COUNT(*) FROM tmp"},
 			{"EXPLAIN (ANALYZE) CREATE TEMP TABLE tmp AS SELECT 1", "SELECT COUNT(*) FROM tmp"},
 			{"SELECT pg_advisory_lock(1)", "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"},
+			{"SELECT 1 AS insert INTO TEMP tmp", "SELECT COUNT(*) FROM tmp"},
+			{"WITH c AS (SELECT 1 AS merge) SELECT merge INTO LOCAL TEMP tmp FROM c", "SELECT COUNT(*) FROM tmp"},
+			{"WITH c AS (SELECT set_config('search_path', 'other', false)) SELECT * FROM c", "SHOW search_path"},
+			{"SET LOCAL search_path = 'pg_temp'; CREATE TABLE tmp (n INT)", "SELECT COUNT(*) FROM tmp"},
+			{"SELECT (2::bigint).pg_advisory_lock", "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"},
+			{"SELECT set_limit(0.9)", "SELECT show_limit()"},
 			{"LISTEN c", "SELECT COUNT(*) FROM pg_listening_channels()"},
 			{"PREPARE p AS SELECT 1", "SELECT COUNT(*) FROM pg_prepared_statements WHERE from_sql"},
 			{"DECLARE c CURSOR WITH HOLD FOR SELECT 1", "SELECT COUNT(*) FROM pg_cursors WHERE is_holdable"},
@@ -231,11 +237,16 @@ func TestNoBorrowerInheritsSessionState(t *testing.T) {
 			{"ATTACH ':memory:' AS other", "SELECT COUNT(*) FROM other.sqlite_schema"},
 			{"CREATE TEMP TABLE tmp (n INT)", "SELECT COUNT(*) FROM tmp"},
 			{`CREATE TABLE "temp".tmp (n INT)`, "SELECT COUNT(*) FROM tmp"},
+			{"CREATE TABLE 'temp'.tmp (n INT)", "SELECT COUNT(*) FROM tmp"},
+			{"EXPLAIN QUERY PLAN PRAGMA foreign_keys = ON", "PRAGMA foreign_keys"},
 		},
 	}
 	onAll(t, func(t *target) {
-		if t.name == mariadb {
+		switch t.name {
+		case mariadb:
 			t.exec(t.outside, "CREATE PROCEDURE sets() SET @v = 1")
+		case postgres:
+			t.exec(t.outside, "CREATE EXTENSION pg_trgm")
 		}
 		for _, c := range cases[t.name] {
 			t.run(c.change, func(t *target) {
@@ -264,6 +275,9 @@ func TestStringsAreReadAsTheSessionReadsThem(t *testing.T) {
 		mariadb: {
 			{"SET sql_mode = 'NO_BACKSLASH_ESCAPES'", `SELECT '\', @v := 'other' -- '`, "SELECT @v"},
 			{"SET sql_mode = 'ANSI_QUOTES'", `SELECT 1 AS "\", @v := 'other' -- "`, "SELECT @v"},
+			{"SET sql_mode = 'MSSQL'", "SELECT 1 AS ['], @v := 'other' -- '", "SELECT @v"},
+			{"SET sql_mode = 'MSSQL'", "SELECT 1 AS [a]]'], @v := 'other' -- '", "SELECT @v"},
+			{"SET NAMES latin1", "SELECT 1 --\xa0'\n, @v := 'other' -- '", "SELECT @v"},
 			{"SET NAMES gbk", "SELECT '\xbf\x5c', @v := 'other' -- '", "SELECT @v"},
 		},
 		postgres: {
@@ -278,6 +292,43 @@ func TestStringsAreReadAsTheSessionReadsThem(t *testing.T) {
 			if got := t.value(db, c.probe); got == "other" || got == "error" {
 				t.Errorf("after %s and %s, the probe gave %q", c.init, c.change, got)
 			}
+		}
+	})
+}
+
+func TestWhatOutlastsASetLocalCostsTheConnection(t *testing.T) {
+	const hidden = `SELECT '\''; SET search_path = other -- '`
+	on(t, []string{postgres}, func(t *target) {
+		for _, statements := range [][]string{
+			{"SET LOCAL standard_conforming_strings = off", hidden},
+			{"SELECT set_config('standard_conforming_strings', 'off', true)", hidden},
+			{"SET LOCAL NAMES 'SJIS'", "SELECT E'\x95\x5c'; SET search_path = other -- '"},
+			{"SET LOCAL seed = 0.5"},
+		} {
+			t.run(statements[0], func(t *target) {
+				db := t.open(config(1))
+				tx, err := db.Begin()
+				t.must(err)
+				t.exec(tx, statements...)
+				t.must(tx.Commit())
+				t.want(db, `"$user", public`, "SHOW search_path")
+				t.wantCreated(db, 2)
+			})
+		}
+	})
+}
+
+func TestWhatABorrowerDropsFromItsSessionIsThereForTheNext(t *testing.T) {
+	on(t, []string{mariadb}, func(t *target) {
+		for drop, probe := range map[string]string{
+			"DROP TEMPORARY TABLE mine":                   "SELECT COUNT(*) FROM mine",
+			"CREATE OR REPLACE DATABASE " + t.server.Name: "SELECT DATABASE() IS NULL",
+		} {
+			t.run(drop, func(t *target) {
+				db := t.open(config(1), sqlpool.WithInit("CREATE TEMPORARY TABLE mine (n INT)"))
+				t.exec(db, drop)
+				t.want(db, "0", probe)
+			})
 		}
 	})
 }
