@@ -143,6 +143,7 @@ func benchRedisWaiting(b *testing.B, limiter func(redislimit.Client) (func(conte
 	}
 	time.Sleep(time.Duration(b.N) * time.Millisecond)
 	b.StopTimer()
+	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(float64(commands.Load())/b.Elapsed().Seconds(), "commands/s")
 	b.ReportMetric(float64(grants.Load())/b.Elapsed().Seconds(), "grants/s")
 	cancel()

@@ -36,23 +36,24 @@ func (r *results) missing() string {
 }
 
 func (r *results) tables() string {
-	out := "\nMeasured on " + r.machine + ".\n"
+	var out strings.Builder
+	out.WriteString("\nMeasured on " + r.machine + ".\n")
 	for _, s := range sections {
 		works := r.withPrefix(s.prefixes...)
 		if len(works) == 0 {
 			continue
 		}
-		out += "\n### " + s.title + "\n" + r.timeTable(works)
+		fmt.Fprintf(&out, "\n### %s\n%s", s.title, r.timeTable(works))
 		var families []string
 		for _, work := range works {
 			family, _, _ := strings.Cut(work, "/")
 			families = appendNew(families, family)
 		}
 		for _, family := range families {
-			out += r.metricTable(family)
+			out.WriteString(r.metricTable(family))
 		}
 	}
-	return out
+	return out.String()
 }
 
 // timeTable has a row for each of our variants, and each floor, at each work.
