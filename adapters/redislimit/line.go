@@ -150,7 +150,8 @@ func (l *line) leaveLocked(w *waitq.Waiter[request]) {
 // sleepLocked sets the alarm for when the first waiter's tokens are due.
 func (l *line) sleepLocked(now time.Duration) {
 	due := l.seenAt + min(l.delay(l.seen, float64(l.q.Front().Value.n)), maxSleep)
-	l.q.SetAlarm(now, due+rand.N(maxJitter), l.wake)
+	// The server's clock counts microseconds, so due is up to one late already.
+	l.q.SetAlarm(now, due+rand.N(maxJitter-time.Microsecond), l.wake)
 }
 
 func (l *line) wake() {
