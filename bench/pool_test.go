@@ -27,8 +27,9 @@ func openPool(b *testing.B, c workload.PoolCase) *pool.Pool[*int] {
 	return p
 }
 
-func poolAcquire(b *testing.B, c workload.PoolCase) workload.Loan {
-	p := openPool(b, c)
+func poolAcquire(b *testing.B, c workload.PoolCase) workload.Loan { return poolLoan(openPool(b, c)) }
+
+func poolLoan(p *pool.Pool[*int]) workload.Loan {
 	return func(ctx context.Context, hold func()) error {
 		l, err := p.Acquire(ctx)
 		if err != nil {
@@ -78,11 +79,9 @@ func BenchmarkPoolTry(b *testing.B) {
 }
 
 func BenchmarkPoolStats(b *testing.B) {
-	b.Run("impl=sluice", func(b *testing.B) {
-		p := openPool(b, workload.PoolLoans[0])
-		for b.Loop() {
-			p.Stats()
-		}
+	workload.PoolStats(b, "sluice", func(b *testing.B, c workload.PoolCase) (workload.Loan, func()) {
+		p := openPool(b, c)
+		return poolLoan(p), func() { p.Stats() }
 	})
 }
 

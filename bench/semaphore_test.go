@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -115,22 +114,9 @@ func BenchmarkSemaphoreStats(b *testing.B) {
 		for _, others := range []int{0, 4, 64} {
 			b.Run(fmt.Sprintf("limit=%d/others=%d/impl=sluice", limit, others), func(b *testing.B) {
 				s := semaphore.NewWeighted(limit)
-				var load sync.WaitGroup
-				defer load.Wait()
-				ctx, stop := context.WithCancel(b.Context())
-				defer stop()
-				for range others {
-					load.Go(func() {
-						for s.Acquire(ctx, limit/4) == nil {
-							runtime.Gosched()
-							s.Release(limit / 4)
-						}
-					})
-				}
-				b.ReportAllocs()
-				for b.Loop() {
-					s.Stats()
-				}
+				workload.UnderLoad(b, others, func(ctx context.Context) error {
+					return s.Do(ctx, limit/4, func(context.Context) error { runtime.Gosched(); return nil })
+				}, func() { s.Stats() })
 			})
 		}
 	}

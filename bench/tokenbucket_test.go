@@ -188,3 +188,15 @@ func BenchmarkKeyedFlood(b *testing.B) {
 		}
 	}
 }
+
+// BenchmarkBucketStats times Stats while others wait for tokens.
+func BenchmarkBucketStats(b *testing.B) {
+	b.Run("others=64/impl=sluice", func(b *testing.B) {
+		bucket := tokenbucket.New(10_000, 1)
+		workload.UnderLoad(b, 64, bucket.Wait, func() { bucket.Stats() })
+	})
+	b.Run("others=64/impl=xtime", func(b *testing.B) {
+		limiter := rate.NewLimiter(10_000, 1)
+		workload.UnderLoad(b, 64, limiter.Wait, func() { limiter.Tokens() })
+	})
+}

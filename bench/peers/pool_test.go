@@ -33,7 +33,10 @@ func openPuddle(b *testing.B, c workload.PoolCase) *puddle.Pool[*int] {
 }
 
 func puddleAcquire(b *testing.B, c workload.PoolCase) workload.Loan {
-	p := openPuddle(b, c)
+	return puddleLoan(openPuddle(b, c))
+}
+
+func puddleLoan(p *puddle.Pool[*int]) workload.Loan {
 	return func(ctx context.Context, hold func()) error {
 		r, err := p.Acquire(ctx)
 		if err != nil {
@@ -109,11 +112,9 @@ func BenchmarkPoolTry(b *testing.B) {
 }
 
 func BenchmarkPoolStats(b *testing.B) {
-	b.Run("impl=puddle", func(b *testing.B) {
-		p := openPuddle(b, workload.PoolLoans[0])
-		for b.Loop() {
-			p.Stat()
-		}
+	workload.PoolStats(b, "puddle", func(b *testing.B, c workload.PoolCase) (workload.Loan, func()) {
+		p := openPuddle(b, c)
+		return puddleLoan(p), func() { p.Stat() }
 	})
 }
 

@@ -149,3 +149,11 @@ func benchRedisWaiting(b *testing.B, limiter func(redislimit.Client) (func(conte
 	cancel()
 	wg.Wait()
 }
+
+// BenchmarkRedisFloor times a round trip that does nothing.
+func BenchmarkRedisFloor(b *testing.B) {
+	client := emptyRedis(b)
+	for b.Loop() {
+		workload.Must(b, client.Ping(b.Context()).Err())
+	}
+}

@@ -52,17 +52,17 @@ func BenchmarkSQL(b *testing.B) {
 		b.Run("server="+engine.Name, func(b *testing.B) {
 			dsn := engine.Shared(b).DSN()
 			ours, err := sqlpool.Open(engine.Driver, dsn, pool.Config{MaxSize: sqlConns})
-			sqlMust(b, err)
+			workload.Must(b, err)
 			defer ours.Close()
 			theirs, err := sql.Open(engine.Driver, dsn)
-			sqlMust(b, err)
+			workload.Must(b, err)
 			defer theirs.Close()
 			theirs.SetMaxOpenConns(sqlConns)
 			theirs.SetMaxIdleConns(sqlConns)
 
 			for _, s := range []string{"CREATE TABLE t (id INT PRIMARY KEY, n INT)", "INSERT INTO t VALUES (1, 7)"} {
 				_, err := theirs.Exec(s)
-				sqlMust(b, err)
+				workload.Must(b, err)
 			}
 			lookup := "SELECT n FROM t WHERE id = $1"
 			if engine == testserver.MariaDB {
@@ -81,7 +81,7 @@ func BenchmarkSQL(b *testing.B) {
 
 func timeSQL(b *testing.B, db *sql.DB, lookup string, goroutines int, work sqlWork) {
 	prepared, err := db.Prepare(lookup)
-	sqlMust(b, err)
+	workload.Must(b, err)
 	defer prepared.Close()
 	took := make([][]time.Duration, goroutines)
 	for g := range took {
@@ -99,15 +99,5 @@ func timeSQL(b *testing.B, db *sql.DB, lookup string, goroutines int, work sqlWo
 			took[g] = append(took[g], time.Since(start))
 		}
 	})
-	if all := slices.Concat(took...); len(all) > 0 {
-		slices.Sort(all)
-		b.ReportMetric(float64(all[len(all)*99/100]), "p99-ns")
-	}
-}
-
-func sqlMust(b *testing.B, err error) {
-	b.Helper()
-	if err != nil {
-		b.Fatal(err)
-	}
+	workload.Percentiles(b, slices.Concat(took...), 99)
 }

@@ -119,8 +119,8 @@ func HTTPOverload(b *testing.B, load float64, wrap func(http.Handler) http.Handl
 	b.ReportMetric(100*out.Goodput, "%capacity")
 	b.ReportMetric(100*float64(out.Refused)/float64(out.Sent), "%refused")
 	b.ReportMetric(100*float64(out.Failed)/float64(out.Sent), "%timeout")
-	b.ReportMetric(out.MidMemory, "mid-MB")
-	b.ReportMetric(out.EndMemory, "end-MB")
+	b.ReportMetric(out.MidMemory, "MB_midway")
+	b.ReportMetric(out.EndMemory, "MB_at_end")
 	b.ReportMetric(out.Lag.Seconds()*1e3, "lag-ms")
 	if slices.Sort(latencies); len(latencies) > 0 {
 		b.ReportMetric(latencies[len(latencies)*99/100].Seconds()*1e3, "p99-ms")

@@ -98,3 +98,13 @@ func PoolWait(b *testing.B, impl string, open func(*testing.B, PoolCase) Loan) {
 		Percentiles(b, slices.Concat(waits...), 50, 90, 99, 99.9)
 	})
 }
+
+// PoolStats times a pool's statistics, at rest and while callers queue.
+func PoolStats(b *testing.B, impl string, open func(*testing.B, PoolCase) (loan Loan, stats func())) {
+	for _, others := range []int{0, 64} {
+		b.Run(fmt.Sprintf("others=%d/impl=%s", others, impl), func(b *testing.B) {
+			loan, stats := open(b, PoolCase{Size: 4})
+			UnderLoad(b, others, func(ctx context.Context) error { return loan(ctx, runtime.Gosched) }, stats)
+		})
+	}
+}

@@ -7,6 +7,7 @@
 package workload
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -42,5 +43,24 @@ func Percentiles(b *testing.B, times []time.Duration, percentiles ...float64) {
 	slices.Sort(times)
 	for _, p := range percentiles {
 		b.ReportMetric(float64(times[int(float64(len(times))*p/100)]), fmt.Sprintf("p%v-ns", p))
+	}
+}
+
+// UnderLoad times call while other goroutines repeat load, which must fail once
+// its context has ended.
+func UnderLoad(b *testing.B, others int, load func(context.Context) error, call func()) {
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	ctx, stop := context.WithCancel(b.Context())
+	defer stop()
+	for range others {
+		wg.Go(func() {
+			for load(ctx) == nil {
+			}
+		})
+	}
+	b.ReportAllocs()
+	for b.Loop() {
+		call()
 	}
 }

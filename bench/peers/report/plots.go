@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"image/color"
@@ -15,7 +16,10 @@ import (
 	"gonum.org/v1/plot/plotter"
 	"gonum.org/v1/plot/vg"
 	"gonum.org/v1/plot/vg/draw"
+	"gonum.org/v1/plot/vg/vgsvg"
 )
+
+const margin = 10
 
 var (
 	blue   = color.RGBA{0, 114, 178, 255}
@@ -35,11 +39,20 @@ func (r *results) plots(dir string) error {
 		} {
 			style.Font.Variant = "Sans"
 		}
-		p.Title.Padding = 8
+		p.Title.Padding, p.Legend.Padding = 8, 3
 		if err := fill(p); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
-		return p.Save(8*vg.Inch, height, filepath.Join(dir, name))
+		svg := vgsvg.New(8*vg.Inch, height)
+		page := draw.New(svg)
+		page.SetColor(color.White) // or the margins would show a dark theme through
+		page.Fill(page.Rectangle.Path())
+		p.Draw(draw.Crop(page, margin, -margin, margin, -margin))
+		var b bytes.Buffer
+		if _, err := svg.WriteTo(&b); err != nil {
+			return err
+		}
+		return os.WriteFile(filepath.Join(dir, name), b.Bytes(), 0o644)
 	}
 	return errors.Join(
 		save("useful-work.svg", 3.5*vg.Inch, r.plotUsefulWork),
@@ -57,6 +70,9 @@ func (r *results) addLines(p *plot.Plot, work string, points func(impl string) p
 			return err
 		}
 		line.Color, line.Width = []color.Color{blue, orange, grey}[i%3], 1.5
+		if i == 1 { // so that a line beneath it shows
+			line.Dashes = []vg.Length{5, 5}
+		}
 		dots.Color, dots.Shape, dots.Radius = line.Color, shapes[i%3], 3
 		p.Add(line, dots)
 		p.Legend.Add(impl, line, dots)
@@ -77,7 +93,7 @@ func (r *results) plotUsefulWork(p *plot.Plot) error {
 	p.Title.Text = "A semaphore whose callers time out"
 	p.X.Label.Text, p.Y.Label.Text = "offered load, as a multiple of capacity", "useful work, % of capacity"
 	logAxis(&p.X, 0.5, 1, 2, 3, 5, 10)
-	p.Y.Min, p.Y.Max, p.Legend.YOffs = 0, 105, vg.Inch
+	p.Y.Min, p.Y.Max, p.Legend.YOffs = 0, 105, vg.Inch/2
 	works := r.withPrefix(prefix)
 	return r.addLines(p, works[0], func(impl string) (points plotter.XYs) {
 		for _, work := range works {
@@ -94,7 +110,8 @@ func (r *results) plotPoolWait(p *plot.Plot) error {
 	percentiles := []string{"p50", "p90", "p99", "p99.9"}
 	p.Title.Text = "128 goroutines share 8 resources, and hold one for 1 ms"
 	p.Y.Label.Text, p.Y.Min = "wait, ms", 0
-	p.Legend.Top, p.Legend.Left, p.Legend.XOffs = true, true, 10
+	p.Legend.Top, p.Legend.Left, p.Legend.XOffs = true, true, 30
+	p.Legend.YOffs = -30
 	p.NominalX(percentiles...)
 	return r.addLines(p, work, func(impl string) (points plotter.XYs) {
 		for i, percentile := range percentiles {

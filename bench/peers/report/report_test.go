@@ -13,7 +13,9 @@ BenchmarkPoolLoan/size=8/impl=sluice-2  1  10 ns/op  0 allocs/op  2000 p99-ns
 BenchmarkPoolLoan/size=8/impl=sluice-2  1  90 ns/op  0 allocs/op  2000 p99-ns
 BenchmarkPoolLoan/size=8/impl=sluice-2  1  20 ns/op  0 allocs/op  2000 p99-ns
 BenchmarkPoolLoan/size=8/impl=slow-2    1  80 ns/op
+BenchmarkPoolLoan/size=8/impl=quick-2   1  35 ns/op  3000000 p99-ns
 BenchmarkPoolLoan/size=8/impl=quick-2   1  50 ns/op  3000000 p99-ns
+BenchmarkPoolLoan/size=8/impl=quick-2   1  99 ns/op  3000000 p99-ns
 BenchmarkPoolLoan/size=8/impl=sluice    1  1000 ns/op
 BenchmarkPoolLoan/size=8/impl=slow      1  999 ns/op
 BenchmarkPoolFloor-2                    1  5 ns/op
@@ -27,7 +29,7 @@ func sampleFiles(t *testing.T) []string {
 	return []string{path}
 }
 
-func TestTablesSetOurMedianAgainstTheFastestPeer(t *testing.T) {
+func TestTablesGiveTheMedianRatioToTheFastestPeer(t *testing.T) {
 	r, err := read(sampleFiles(t))
 	if err != nil {
 		t.Fatal(err)
@@ -39,7 +41,7 @@ Measured on abacus, plan9/arm.
 
 | Benchmark | Time | Allocs | Fastest peer | -cpu 1 | -cpu 2 | -cpu 8 |
 | --- | --- | --- | --- | --- | --- | --- |
-| PoolLoan size=8 | 20 ns | 0 | quick 50 ns | **0.99x** | 2.50x |  |
+| PoolLoan size=8 | 20 ns | 0 | quick 50 ns | **0.99x** | 3.50x |  |
 | PoolFloor | 5 ns |  |  |  |  |  |
 
 | PoolLoan | Metric | sluice | slow | quick |

@@ -72,8 +72,10 @@ func appendNew(list []string, s string) []string {
 	return append(list, s)
 }
 
-func (r *results) median(k key) (float64, bool) {
-	s := slices.Sorted(slices.Values(r.samples[k]))
+func (r *results) median(k key) (float64, bool) { return median(r.samples[k]) }
+
+func median(samples []float64) (float64, bool) {
+	s := slices.Sorted(slices.Values(samples))
 	if len(s) == 0 {
 		return 0, false
 	}
@@ -86,16 +88,21 @@ func isPeer(impl string) bool {
 }
 
 // lead returns the fastest peer at a work, and its time divided by impl's. The
-// peer is empty if there is nothing to compare.
+// peer is empty if there is nothing to compare. Times are divided round by round,
+// because the machine's speed drifts between rounds.
 func (r *results) lead(work, impl string, cpus int) (peer string, ratio float64) {
-	ours, ok := r.median(key{work, impl, cpus, secPerOp})
-	if !ok || !strings.HasPrefix(impl, "sluice") {
+	if !strings.HasPrefix(impl, "sluice") {
 		return "", 0
 	}
+	ours := r.samples[key{work, impl, cpus, secPerOp}]
 	for _, other := range r.impls[work] {
-		theirs, ok := r.median(key{work, other, cpus, secPerOp})
-		if ok && isPeer(other) && (peer == "" || theirs/ours < ratio) {
-			peer, ratio = other, theirs/ours
+		theirs := r.samples[key{work, other, cpus, secPerOp}]
+		ratios := make([]float64, min(len(ours), len(theirs)))
+		for round := range ratios {
+			ratios[round] = theirs[round] / ours[round]
+		}
+		if m, ok := median(ratios); ok && isPeer(other) && (peer == "" || m < ratio) {
+			peer, ratio = other, m
 		}
 	}
 	return peer, ratio

@@ -73,8 +73,9 @@ func (r *results) timeTable(works []string) string {
 			if n, ok := r.median(key{work, impl, usualCPUs, "allocs/op"}); ok {
 				allocs = number(n)
 			}
-			if peer, ratio := r.lead(work, impl, usualCPUs); peer != "" {
-				peerCell = peer + " " + seconds(took*ratio)
+			if peer, _ := r.lead(work, impl, usualCPUs); peer != "" {
+				theirs, _ := r.median(key{work, peer, usualCPUs, secPerOp})
+				peerCell = peer + " " + seconds(theirs)
 			}
 			row := []string{name, seconds(took), allocs, peerCell}
 			for _, cpus := range []int{1, usualCPUs, 8} {
