@@ -55,7 +55,8 @@ func UnderLoad(b *testing.B, others int, load func(context.Context) error, call 
 	defer stop()
 	for range others {
 		wg.Go(func() {
-			for load(ctx) == nil {
+			for err := ctx.Err(); err == nil; {
+				err = load(ctx)
 			}
 		})
 	}

@@ -46,7 +46,7 @@ func (r *results) plots(dir string) error {
 		svg := vgsvg.New(8*vg.Inch, height)
 		page := draw.New(svg)
 		page.SetColor(color.White) // or the margins would show a dark theme through
-		page.Fill(page.Rectangle.Path())
+		page.Fill(page.Path())
 		p.Draw(draw.Crop(page, margin, -margin, margin, -margin))
 		var b bytes.Buffer
 		if _, err := svg.WriteTo(&b); err != nil {
