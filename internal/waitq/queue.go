@@ -36,11 +36,18 @@ type Queue[T any] struct {
 // Lock takes the lock.
 func (q *Queue[T]) Lock() { q.mu.Lock() }
 
-// Unlock drops the lock and then wakes the waiters that were settled under it,
-// so that none of them wakes only to block on the lock.
+// Unlock drops the lock and wakes the waiters that were settled under it.
+//
+// A crowd is woken after the lock is dropped, since that may take long. A lone
+// waiter is woken before: it needs the lock no more, and a busy queue hands over
+// faster that way (BenchmarkSemaphoreQueue).
 func (q *Queue[T]) Unlock() {
 	w := q.settled
 	q.settled, q.lastSettled = nil, nil
+	if w != nil && w.next == nil {
+		w.wake <- struct{}{}
+		w = nil
+	}
 	q.mu.Unlock()
 	for w != nil {
 		next := w.next // once woken, w may be reused
