@@ -1,6 +1,6 @@
-// Package sqlpool is a [database/sql] handle whose connections come from a
-// [pool.Pool], so that every borrower gets a live, clean connection, in the
-// order they asked for one.
+// Package sqlpool gives every user of a database/sql handle a live, clean
+// connection, in the order they asked for one. Its connections come from a
+// [pool.Pool].
 //
 // A [DB] holds an ordinary *sql.DB, and sqlx, GORM and sqlc work on it as they
 // are. A loan lasts as long as database/sql holds the connection: for one
