@@ -5,6 +5,8 @@ import (
 	"errors"
 	"iter"
 	"sync"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // Until returns a stream that follows source until stop is closed, and then
@@ -36,7 +38,7 @@ func until[T any](source Stream[T], stop <-chan struct{}) Stream[T] {
 			})
 			// The watcher is for a source that blocks, and may be late.
 			stopped := func() bool {
-				if isClosed(stop) {
+				if waitq.Ended(stop) {
 					cancel()
 				}
 				return ctx.Err() != nil
@@ -53,14 +55,5 @@ func until[T any](source Stream[T], stop <-chan struct{}) Stream[T] {
 				}
 			}
 		}
-	}
-}
-
-func isClosed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
 	}
 }

@@ -3,6 +3,8 @@ package pool
 import (
 	"context"
 	"time"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // Invariant: a resource is judged by a clock reading taken after it left the
@@ -103,7 +105,7 @@ func (p *Pool[T]) due(r *resource[T], now time.Duration) bool {
 
 // trust notes that r is being lent, or is known to be good.
 func (p *Pool[T]) trust(r *resource[T], now time.Duration) {
-	r.checkAt, r.failedChecks = later(now, p.cfg.CheckAfter), p.failedChecks.Load()
+	r.checkAt, r.failedChecks = waitq.Later(now, p.cfg.CheckAfter), p.failedChecks.Load()
 	r.lateLoanEnds = Never
 }
 
@@ -112,7 +114,7 @@ func (p *Pool[T]) trust(r *resource[T], now time.Duration) {
 func (p *Pool[T]) vet(ctx context.Context, c *caller, r *resource[T]) bool {
 	if c.now < r.expiresAt && p.due(r, c.now) {
 		began := c.now
-		deadline := min(later(began, p.cfg.HookTimeout), later(c.start, p.cfg.MaxWait))
+		deadline := min(waitq.Later(began, p.cfg.HookTimeout), waitq.Later(c.start, p.cfg.MaxWait))
 		if !p.checkInline(ctx, r, deadline) {
 			c.now, c.letDown = p.now(), true
 			c.wary = c.now >= deadline

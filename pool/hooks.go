@@ -7,6 +7,8 @@ import (
 	"log/slog"
 	"runtime/debug"
 	"time"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // This file runs Check and Reset. Whatever way a hook ends, by an error, a panic
@@ -41,7 +43,7 @@ func (p *Pool[T]) startCheckLocked(r *resource[T]) {
 
 func (p *Pool[T]) checkForQueue(r *resource[T]) {
 	guard(func() error {
-		return r.call(p.ctx, p.hooks.Check, later(p.now(), p.cfg.HookTimeout))
+		return r.call(p.ctx, p.hooks.Check, waitq.Later(p.now(), p.cfg.HookTimeout))
 	}, func(err error) {
 		p.logUnlessCutShort(p.ctx, "Check", err)
 		now := p.now()
@@ -65,7 +67,7 @@ func (p *Pool[T]) reset(r *resource[T]) (clean bool) {
 			p.discard(r)
 		}
 	}()
-	err := r.call(context.Background(), p.hooks.Reset, later(p.now(), p.cfg.HookTimeout))
+	err := r.call(context.Background(), p.hooks.Reset, waitq.Later(p.now(), p.cfg.HookTimeout))
 	p.logFailure("Reset", err)
 	return err == nil
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"io"
 	"time"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // This file brings resources into the pool and takes them out. Invariant: a
@@ -13,7 +15,7 @@ import (
 // adoptLocked makes value a live resource, which the caller owns.
 func (p *Pool[T]) adoptLocked(value T, now time.Duration) *resource[T] {
 	lifetime := drawLifetime(p.cfg.MaxLifetime)
-	r := &resource[T]{pool: p, value: value, expiresAt: later(now, lifetime), seenAt: now}
+	r := &resource[T]{pool: p, value: value, expiresAt: waitq.Later(now, lifetime), seenAt: now}
 	p.trust(r, now)
 	p.idle.enrolLocked(r)
 	p.guardAgainstLeaksLocked(r)

@@ -3,6 +3,8 @@ package pool
 import (
 	"math/rand/v2"
 	"time"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // This file is the pool's arithmetic. It reads no clock and no state.
@@ -11,9 +13,6 @@ const (
 	firstBackoff = 10 * time.Millisecond
 	lastBackoff  = time.Second
 )
-
-// later adds two durations that are not negative, and stops at Never.
-func later(t, d time.Duration) time.Duration { return t + min(d, Never-t) }
 
 // nextBackoff returns the pause that follows one of d. The first follows 0.
 func nextBackoff(d time.Duration) time.Duration { return min(max(2*d, firstBackoff), lastBackoff) }
@@ -28,7 +27,7 @@ func drawLifetime(longest time.Duration) time.Duration {
 
 // patience is how long to count on a call of New. It exceeds the timeout so that
 // a call that heeds its context gets to report its own error.
-func patience(timeout time.Duration) time.Duration { return later(timeout, timeout/4) }
+func patience(timeout time.Duration) time.Duration { return waitq.Later(timeout, timeout/4) }
 
 // queueIsFull reports whether one more waiter would be one too many.
 func queueIsFull(maxWaiters, waiting, limit, inUse int64) bool {

@@ -208,7 +208,7 @@ func (p *Pool[T]) expireWaiters() {
 }
 
 func (p *Pool[T]) setAlarmLocked(now time.Duration) {
-	if at := later(p.q.Front().Since, p.cfg.MaxWait); at != Never {
+	if at := waitq.Later(p.q.Front().Since, p.cfg.MaxWait); at != Never {
 		p.q.SetAlarm(now, at, p.ring)
 	}
 }

@@ -159,7 +159,7 @@ func (k *Keyed[K]) wait(ctx context.Context, key K, n int, b *Bucket, w *waitq.W
 	k.waiting.Add(-1)
 	for {
 		total := k.waitTime.Load()
-		if k.waitTime.CompareAndSwap(total, int64(later(time.Duration(total), waited))) {
+		if k.waitTime.CompareAndSwap(total, int64(waitq.Later(time.Duration(total), waited))) {
 			break
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // This file is the arithmetic of a bucket. It reads no clock and takes no lock.
@@ -13,9 +15,6 @@ import (
 // stop at forever, and debt at the ceiling, which is beyond MaxInt64 tokens.
 
 const forever = rate.InfDuration
-
-// later adds two times or spans that are not negative.
-func later(t, d time.Duration) time.Duration { return t + min(d, forever-t) }
 
 // A level is how full a bucket is, in the units of a plan. The zero value is
 // full. Other methods expect that advance has brought it up to now.
@@ -47,7 +46,7 @@ func (l *level) debt(p *plan) uint128 { return l.lack.minus(p.capacity()) }
 func (l *level) full(now time.Duration) bool { return l.lack.isZero() && !l.paused(now) }
 
 // fullAt returns when the bucket will be full if left alone. It needs no advance.
-func (l *level) fullAt(p *plan) time.Duration { return later(l.at, p.timeToEarn(l.lack)) }
+func (l *level) fullAt(p *plan) time.Duration { return waitq.Later(l.at, p.timeToEarn(l.lack)) }
 
 // spend takes price, if it is there and no pause is on.
 func (l *level) spend(p *plan, now time.Duration, price uint128) bool {
@@ -71,7 +70,7 @@ func (l level) delay(p *plan, now time.Duration, price uint128) time.Duration {
 	if l.at == forever {
 		return forever
 	}
-	return later(l.at-now, p.timeToEarn(l.lack.plus(price).minus(p.capacity())))
+	return waitq.Later(l.at-now, p.timeToEarn(l.lack.plus(price).minus(p.capacity())))
 }
 
 // decision describes the level to a caller who asked for n tokens and got them
@@ -112,7 +111,7 @@ func (l *level) refund(p *plan, n int) { l.lack = l.lack.minus(p.price(n)) }
 
 func (l *level) pause(p *plan, now, d time.Duration) {
 	l.lack = l.lack.plus(l.held(p))
-	l.at = max(l.at, later(now, d))
+	l.at = max(l.at, waitq.Later(now, d))
 }
 
 func (l *level) resume(now time.Duration) { l.at = now }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"hash/maphash"
 	"time"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // This file takes a Keyed's caller to the account of its key, and keeps that
@@ -31,7 +33,7 @@ func (k *Keyed[K]) lock(s *shard[K], hash uint32, key K) (i int, now time.Durati
 
 func (k *Keyed[K]) markLocked(s *shard[K], i int, now time.Duration) {
 	s.markLocked(i, now)
-	k.sweepBy(now, later(now, sweepEvery))
+	k.sweepBy(now, waitq.Later(now, sweepEvery))
 }
 
 // takeIfKnown is the fast path. It decides unless the key needs a row, a fresh
@@ -75,7 +77,7 @@ func (k *Keyed[K]) update(key K, e errand, op func(*account, time.Duration)) (re
 		// An unlimited key stays full, so it gives a spare place back on demand.
 		spare := retryAfter > 0 && (e == toOwe || t.plan.unlimited())
 		if k.reserve(spare) {
-			i = s.addLocked(hash, key, account{level{at: now}, t, later(now, askEvery)}, now)
+			i = s.addLocked(hash, key, account{level{at: now}, t, waitq.Later(now, askEvery)}, now)
 			k.markLocked(s, i, now)
 			break
 		}
@@ -96,7 +98,7 @@ func (k *Keyed[K]) update(key K, e errand, op func(*account, time.Duration)) (re
 // drops the lock meanwhile, and leaves it dropped if the asking panics.
 func (k *Keyed[K]) askLocked(s *shard[K], hash uint32, key K, i int, now time.Duration) (*terms, int, time.Duration) {
 	if i >= 0 {
-		s.rows[i].value.askAt = later(now, askEvery) // others go on with the old plan
+		s.rows[i].value.askAt = waitq.Later(now, askEvery) // others go on with the old plan
 	}
 	s.mu.Unlock()
 	r, burst := k.limit(key)

@@ -14,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // A tariff is n tokens in each period, which the model takes as an exact fraction.
@@ -124,7 +125,7 @@ func (m *model) join(w *modelWaiter, patience time.Duration) {
 
 func (m *model) settle(w *modelWaiter, err error) {
 	if i := slices.Index(m.queue, w); i >= 0 {
-		m.queue, w.want, m.waitTime = slices.Delete(m.queue, i, i+1), err, later(m.waitTime, w.waited)
+		m.queue, w.want, m.waitTime = slices.Delete(m.queue, i, i+1), err, waitq.Later(m.waitTime, w.waited)
 	}
 }
 

@@ -43,7 +43,7 @@ func (b *Bucket) advanceLocked() *plan {
 	if spilt := b.level.advance(p, b.now); b.q.Front() != nil && !spilt.isZero() {
 		// The first waiter's turn came no later than the bucket filled, so
 		// nothing would have spilt had the alarm been punctual.
-		b.credit, b.lapsesAt = b.credit.plus(spilt).atMost(p.earnings(maxLateness)), later(b.now, maxLateness)
+		b.credit, b.lapsesAt = b.credit.plus(spilt).atMost(p.earnings(maxLateness)), waitq.Later(b.now, maxLateness)
 	}
 	return p
 }
@@ -53,7 +53,7 @@ func (b *Bucket) settleLocked() {
 	p := &l.plan
 	b.serveLocked(p)
 	if w := b.q.Front(); w != nil {
-		b.q.SetAlarm(b.now, later(b.now, b.creditedLocked().delay(p, b.now, p.price(w.Value))), b.ring)
+		b.q.SetAlarm(b.now, waitq.Later(b.now, b.creditedLocked().delay(p, b.now, p.price(w.Value))), b.ring)
 	} else if b.credit.isZero() && !b.level.paused(b.now) {
 		if next := l.open(b.level); next != l {
 			b.lane.Store(next)

@@ -8,6 +8,8 @@ import (
 	"weak"
 
 	"golang.org/x/time/rate"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // This file is how a Keyed stores keys and forgets them.
@@ -198,5 +200,5 @@ func (k *Keyed[K]) sweep() {
 		due = min(due, time.Duration(k.shards[i].due.Load()))
 	}
 	now := time.Since(k.epoch)
-	k.sweepBy(now, max(due, later(now, sweepEvery)))
+	k.sweepBy(now, max(due, waitq.Later(now, sweepEvery)))
 }

@@ -1,6 +1,13 @@
 package waitq
 
-import "time"
+import (
+	"math"
+	"time"
+)
+
+// Later adds two times or spans that are not negative, and stops at the largest
+// Duration.
+func Later(t, d time.Duration) time.Duration { return t + min(d, math.MaxInt64-t) }
 
 // alarm is the one timer of a queue. It is set only while the queue has waiters.
 type alarm struct {

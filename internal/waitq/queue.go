@@ -12,7 +12,6 @@ package waitq
 
 import (
 	"iter"
-	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -130,8 +129,7 @@ func (q *Queue[T]) settle(w *Waiter[T], now time.Duration, err error) bool {
 	}
 
 	w.err, w.gaveUp, w.waited = err, w.GaveUp(), max(now-w.Since, 0)
-	total := q.WaitTime()
-	q.waitTime.Store(int64(total + min(w.waited, math.MaxInt64-total)))
+	q.waitTime.Store(int64(Later(q.WaitTime(), w.waited)))
 
 	if q.settled == nil {
 		q.settled = w

@@ -26,7 +26,7 @@ type Waiter[T any] struct {
 // GaveUp reports whether the caller's context has ended.
 func (w *Waiter[T]) GaveUp() bool { return Ended(w.done) }
 
-// Ended reports whether a context's Done channel is closed. Unlike the
+// Ended reports whether done, such as a context's, is closed. Unlike the
 // context's Err, it runs no code of the user's, so it may be asked under a lock.
 func Ended(done <-chan struct{}) bool {
 	select {
