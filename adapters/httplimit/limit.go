@@ -47,7 +47,7 @@ func Limit(g sluice.Gate, opts ...Option) func(http.Handler) http.Handler {
 	}
 	tooLong := fmt.Errorf("httplimit: %w: no room within %v", sluice.ErrOverloaded, c.maxWait)
 	return func(next http.Handler) http.Handler {
-		return &limiter{next, g, sem, c.maxWait, tooLong, c.refusal}
+		return &limiter{next, g, sem, c.maxWait, time.Now(), tooLong, c.refusal}
 	}
 }
 
@@ -56,9 +56,13 @@ type limiter struct {
 	gate    sluice.Gate
 	sem     *semaphore.Weighted // the gate again, if it is one
 	maxWait time.Duration
+	epoch   time.Time
 	tooLong error
 	refusal refusal
 }
+
+// now is cheaper than time.Now, which reads two clocks.
+func (l *limiter) now() time.Duration { return time.Since(l.epoch) }
 
 func (l *limiter) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	// A request that need not wait needs no timer.
@@ -72,13 +76,14 @@ func (l *limiter) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // waitAndServe runs the handler, or returns the reason why not.
 func (l *limiter) waitAndServe(w http.ResponseWriter, r *http.Request) error {
-	// The gate may derive the handler's context from this one, so it cannot
-	// have a deadline. A timer can be stopped.
-	ctx, cancel := context.WithCancel(r.Context())
-	defer cancel()
-	timer := time.AfterFunc(l.maxWait, cancel)
+	ctx := &wait{Context: r.Context(), limiter: l, began: l.now()}
+	defer ctx.release()
+	if l.sem != nil {
+		// It has no room. Even with a maxWait of 0, it gets to give its own reason.
+		ctx.arm(l.maxWait)
+	}
 	inner, leave, err := l.gate.Enter(ctx, 1)
-	late := !timer.Stop()
+	late := ctx.end()
 	if err != nil {
 		if late && errors.Is(err, context.Canceled) {
 			return l.tooLong

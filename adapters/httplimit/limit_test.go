@@ -224,9 +224,8 @@ func TestWaitIsBounded(t *testing.T) {
 		for want, opt := range map[time.Duration]httplimit.Option{5 * time.Second: {}, time.Minute: httplimit.WithMaxWait(time.Minute)} {
 			synctest.Test(t, func(t *testing.T) {
 				var cause error
-				note := httplimit.WithRefusal(func(_ http.ResponseWriter, _ *http.Request, _ int, err error) { cause = err })
 				start := time.Now()
-				record(t.Context(), httplimit.Limit(g, opt, note)(unreachable(t))).want(t, unavailable)
+				record(t.Context(), httplimit.Limit(g, opt, noting(&cause))(unreachable(t))).want(t, unavailable)
 				if got := time.Since(start); got != want {
 					t.Errorf("waited %v, want %v", got, want)
 				}
