@@ -1,6 +1,7 @@
 package httplimit
 
 import (
+	"context"
 	"net/http"
 	"time"
 
@@ -30,13 +31,28 @@ func Transport(base http.RoundTripper, opts ...Option) http.RoundTripper {
 		base = http.DefaultTransport
 	}
 	c := configure("Transport", opts, "WithGate", "WithPacer")
-	return &transport{base, c.gate, c.pacer}
+	t := &transport{base: base, gate: c.gate, pacer: c.pacer}
+	if sem, ok := c.gate.(*semaphore.Weighted); ok {
+		t.gate = &plainGate{sem, func(error) { sem.Release(1) }}
+	}
+	return t
 }
 
 type transport struct {
 	base  http.RoundTripper
 	gate  sluice.Gate  // may be nil
 	pacer sluice.Pacer // may be nil
+}
+
+// A plainGate is a semaphore for a caller who takes a weight of 1 and leaves
+// exactly once, so that one leave can serve every request.
+type plainGate struct {
+	sem   *semaphore.Weighted
+	leave func(error)
+}
+
+func (g *plainGate) Enter(ctx context.Context, _ int64) (context.Context, func(error), error) {
+	return ctx, g.leave, g.sem.Acquire(ctx, 1)
 }
 
 func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
@@ -55,7 +71,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}()
 	// A semaphore gives back the context that it was given. For other gates there
 	// is no asking: == panics on some types of context.
-	_, sameContext := t.gate.(*semaphore.Weighted)
+	_, sameContext := t.gate.(*plainGate)
 	if !sameContext {
 		req = req.WithContext(inner)
 	}

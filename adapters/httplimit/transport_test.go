@@ -362,3 +362,25 @@ func TestNilBaseIsTheDefaultTransportAndClosesItsIdleConnections(t *testing.T) {
 		t.Errorf("connections reused: %v, want the default transport's and then a new one", reused)
 	}
 }
+
+func TestAllocationsOfARoundTrip(t *testing.T) {
+	resp, body := &http.Response{ContentLength: -1}, io.NopCloser(strings.NewReader(""))
+	base := tripFunc(func(*http.Request) (*http.Response, error) {
+		resp.Body = body
+		return resp, nil
+	})
+	transport := httplimit.Transport(base, httplimit.WithGate(semaphore.NewWeighted(1)))
+	for ctx, want := range map[context.Context]float64{context.Background(): 1, t.Context(): 4} {
+		req := newRequest(ctx, http.MethodGet, inProcessURL, nil)
+		got := testing.AllocsPerRun(100, func() {
+			resp, err := transport.RoundTrip(req)
+			if err != nil {
+				t.Fatal(err)
+			}
+			resp.Body.Close()
+		})
+		if got > want {
+			t.Errorf("%v allocations under %v, want %v", got, ctx, want)
+		}
+	}
+}
