@@ -44,15 +44,20 @@ func keyedPrefix(prefix string) string {
 	return "sluice:keyed:" + strconv.Itoa(len(prefix)) + ":" + prefix
 }
 
-// keyedKey hashes a long key. It may come from outside, and could otherwise fill
+// A keyedSuffix is what follows the prefix in the name of one of a Keyed's buckets.
+type keyedSuffix struct{ mark, text string }
+
+// suffixOf hashes a long key. It may come from outside, and could otherwise fill
 // the server's memory or hold up the connection.
-func keyedKey(prefix, key string) string {
+func suffixOf(key string) keyedSuffix {
 	const longest = 128
 	if len(key) > longest {
-		return fmt.Sprintf("%s#%x", prefix, sha256.Sum256([]byte(key)))
+		return keyedSuffix{"#", fmt.Sprintf("%x", sha256.Sum256([]byte(key)))}
 	}
-	return prefix + ":" + key
+	return keyedSuffix{":", key}
 }
+
+func keyedKey(prefix string, s keyedSuffix) string { return prefix + s.mark + s.text }
 
 // pack appends whole numbers as little-endian doubles, which a script reads
 // several times faster than text.

@@ -20,7 +20,7 @@ type Keyed struct {
 	prefix string
 
 	mu    sync.Mutex
-	lines map[string]*keyedLine // of the keys with calls under way
+	lines map[keyedSuffix]*keyedLine // of the keys with calls under way
 
 	spares sync.Pool // of idle lines
 }
@@ -41,7 +41,7 @@ func NewKeyed(c Client, prefix string, r rate.Limit, burst int, opts ...Option) 
 	if err != nil {
 		return nil, err
 	}
-	k := &Keyed{prefix: keyedPrefix(prefix), lines: map[string]*keyedLine{}}
+	k := &Keyed{prefix: keyedPrefix(prefix), lines: map[keyedSuffix]*keyedLine{}}
 	link := newLink(c, cfg)
 	k.spares.New = func() any { return &keyedLine{line: line{link: link, plan: p}} }
 	return k, nil
@@ -50,31 +50,32 @@ func NewKeyed(c Client, prefix string, r rate.Limit, burst int, opts ...Option) 
 // TryTake is [Bucket.TryTake] on the bucket of key, which may be any bytes. The
 // server stores a key of up to 128 bytes as it is, and the hash of a longer one.
 func (k *Keyed) TryTake(ctx context.Context, key string, n int) (tokenbucket.Decision, error) {
-	l := k.join(key)
-	defer k.leave(key, l)
+	s := suffixOf(key) // so that nothing under the lock takes longer for a huge key
+	l := k.join(s)
+	defer k.leave(s, l)
 	return l.ask(ctx, request{n: int64(n)})
 }
 
-func (k *Keyed) join(key string) *keyedLine {
+func (k *Keyed) join(s keyedSuffix) *keyedLine {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	l := k.lines[key]
+	l := k.lines[s]
 	if l == nil {
 		l = k.spares.Get().(*keyedLine)
-		l.key = keyedKey(k.prefix, key)
-		k.lines[key] = l
+		l.key = keyedKey(k.prefix, s)
+		k.lines[s] = l
 	}
 	l.callers++
 	return l
 }
 
-func (k *Keyed) leave(key string, l *keyedLine) {
+func (k *Keyed) leave(s keyedSuffix, l *keyedLine) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if l.callers--; l.callers > 0 {
 		return
 	}
-	delete(k.lines, key)
+	delete(k.lines, s)
 	l.q.Lock()
 	defer l.q.Unlock()
 	if !l.busy { // else another key's callers would wait for its trip, and share its errors

@@ -5,12 +5,15 @@ package redislimit
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
+	"fmt"
 	"log/slog"
 	"math"
 	"math/big"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -160,6 +163,32 @@ func TestOddReplyIsAnErrorAndAdmitsNothing(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestHugeKeyIsHashedBeforeTheLockAndSharesNoTripWithItsHash(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sent := make(chan any)
+		k := must(NewKeyed(func(_ context.Context, args ...any) (any, error) {
+			sent <- args[3]
+			return oneToken, nil
+		}, "k", 1, 1))
+		huge := strings.Repeat("x", 1<<20)
+		hash := fmt.Sprintf("%x", sha256.Sum256([]byte(huge)))
+		for _, key := range []string{huge, hash} {
+			go func() { must(k.TryTake(t.Context(), key, 1)) }()
+			synctest.Wait()
+		}
+		for s := range k.lines {
+			if s.text != hash {
+				t.Errorf("the map has a key of %d bytes", len(s.text))
+			}
+		}
+		got := map[any]bool{<-sent: true, <-sent: true}
+		if !got["sluice:keyed:1:k#"+hash] || !got["sluice:keyed:1:k:"+hash] {
+			t.Errorf("the server was asked about %v", got)
+		}
+		synctest.Wait()
+	})
 }
 
 // Callers who share a trip share these too.
