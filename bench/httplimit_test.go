@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -105,20 +106,72 @@ func (c *cannedTrip) RoundTrip(*http.Request) (*http.Response, error) {
 	return &c.resp, nil
 }
 
+// xsyncTransport holds a slot until the body is closed. Unlike ours, it loses the
+// slot of a request whose context ends with the body left open.
+type xsyncTransport struct {
+	base    http.RoundTripper
+	sem     *xsemaphore.Weighted
+	limiter *rate.Limiter
+}
+
+func (t *xsyncTransport) RoundTrip(req *http.Request) (resp *http.Response, err error) {
+	if err = t.sem.Acquire(req.Context(), 1); err != nil {
+		return nil, err
+	}
+	if err = t.limiter.Wait(req.Context()); err == nil {
+		resp, err = t.base.RoundTrip(req)
+	}
+	if err != nil {
+		t.sem.Release(1)
+		return nil, err
+	}
+	resp.Body = &xsyncBody{ReadCloser: resp.Body, sem: t.sem}
+	return resp, nil
+}
+
+type xsyncBody struct {
+	io.ReadCloser
+	sem  *xsemaphore.Weighted
+	once sync.Once
+}
+
+func (b *xsyncBody) Close() error {
+	defer b.once.Do(func() { b.sem.Release(1) })
+	return b.ReadCloser.Close()
+}
+
 func BenchmarkHTTPTransport(b *testing.B) {
-	b.Run("impl=sluice", func(b *testing.B) {
-		transport := httplimit.Transport(&cannedTrip{body: io.NopCloser(strings.NewReader(""))},
-			httplimit.WithGate(sheddingGate()), httplimit.WithPacer(tokenbucket.New(plentifulRate, plentifulBurst)))
-		req := httptest.NewRequestWithContext(b.Context(), http.MethodGet, "/", nil)
-		b.ReportAllocs()
-		for b.Loop() {
-			resp, err := transport.RoundTrip(req)
-			if err != nil {
-				b.Fatal(err)
-			}
-			resp.Body.Close()
+	for _, cancellable := range []bool{true, false} {
+		run := func(impl string, transport http.RoundTripper) {
+			b.Run(fmt.Sprintf("cancellable=%t/impl=%s", cancellable, impl), func(b *testing.B) {
+				req := httptest.NewRequest(http.MethodGet, "/", nil)
+				if cancellable {
+					req = req.WithContext(b.Context())
+				}
+				b.ReportAllocs()
+				for b.Loop() {
+					resp, err := transport.RoundTrip(req)
+					if err != nil {
+						b.Fatal(err)
+					}
+					resp.Body.Close()
+				}
+			})
 		}
-	})
+		base := &cannedTrip{body: io.NopCloser(strings.NewReader(""))}
+		run("sluice", httplimit.Transport(base,
+			httplimit.WithGate(sheddingGate()), httplimit.WithPacer(tokenbucket.New(plentifulRate, plentifulBurst))))
+		run("xsync", &xsyncTransport{base, xsemaphore.NewWeighted(workload.HTTPWorkers), rate.NewLimiter(plentifulRate, plentifulBurst)})
+	}
+}
+
+// BenchmarkHTTPTransportFloor times watching a request's context, which it takes
+// to free the slot when that ends.
+func BenchmarkHTTPTransportFloor(b *testing.B) {
+	b.ReportAllocs()
+	for b.Loop() {
+		context.AfterFunc(b.Context(), func() {})()
+	}
 }
 
 // Each case is one run of a few seconds. Ours fail if they miss their promise,

@@ -150,10 +150,49 @@ func benchRedisWaiting(b *testing.B, limiter func(redislimit.Client) (func(conte
 	wg.Wait()
 }
 
-// BenchmarkRedisFloor times a round trip that does nothing.
+// BenchmarkRedisFloor times a script that only reads the clock and a key, as every
+// decision must. A caller can leave at its deadline, whatever the client does, only
+// if another goroutine makes the trip. Here one stands ready, and has no timeout.
 func BenchmarkRedisFloor(b *testing.B) {
-	client := emptyRedis(b)
-	for b.Loop() {
-		workload.Must(b, client.Ping(b.Context()).Err())
+	for _, goroutines := range []int{1, 64} {
+		for _, on := range []string{"caller", "other"} {
+			b.Run(fmt.Sprintf("goroutines=%d/on=%s", goroutines, on), func(b *testing.B) {
+				client, ctx := emptyRedis(b), b.Context()
+				digest, err := client.ScriptLoad(ctx, "redis.call('TIME') redis.call('GET', KEYS[1]) return 1").Result()
+				workload.Must(b, err)
+				workload.Parallel(b, goroutines, func(_, n int) {
+					trip := func() error { return client.Do(ctx, "EVALSHA", digest, "1", "bench").Err() }
+					if on == "other" {
+						var stop func()
+						trip, stop = onAnotherGoroutine(ctx, trip)
+						defer stop()
+					}
+					for range n {
+						if err := trip(); err != nil {
+							b.Error(err)
+							return
+						}
+					}
+				})
+			})
+		}
 	}
+}
+
+func onAnotherGoroutine(ctx context.Context, f func() error) (call func() error, stop func()) {
+	calls, results := make(chan struct{}, 1), make(chan error, 1)
+	go func() {
+		for range calls {
+			results <- f()
+		}
+	}()
+	return func() error {
+		calls <- struct{}{}
+		select {
+		case err := <-results:
+			return err
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}, func() { close(calls) }
 }
