@@ -13,7 +13,7 @@ type Option func(*Weighted)
 // [sluice.ErrOverloaded]. The default, 0, is no cap. It panics if n is negative.
 func WithMaxWaiters(n int) Option {
 	mustNotBeNegative("waiter cap", n)
-	return func(s *Weighted) { s.maxWaiters = n }
+	return func(s *Weighted) { s.queue().maxWaiters = n }
 }
 
 // WithMaxWait fails a caller with [sluice.ErrOverloaded] once it has waited for
@@ -21,7 +21,10 @@ func WithMaxWaiters(n int) Option {
 // wait. It panics if d is negative.
 func WithMaxWait(d time.Duration) Option {
 	mustNotBeNegative("maximum wait", d)
-	return func(s *Weighted) { s.expiry.bounded, s.expiry.maxWait = true, d }
+	return func(s *Weighted) {
+		e := &s.queue().expiry
+		e.bounded, e.maxWait = true, d
+	}
 }
 
 // WithShedding keeps waits short under lasting overload, by controlled delay.
@@ -39,7 +42,10 @@ func WithShedding(target, interval time.Duration) Option {
 	if target <= 0 || interval <= 0 {
 		panic(fmt.Sprintf("semaphore: shedding needs a positive target and interval, not %v and %v", target, interval))
 	}
-	return func(s *Weighted) { s.expiry.target, s.expiry.interval = target, interval }
+	return func(s *Weighted) {
+		e := &s.queue().expiry
+		e.target, e.interval = target, interval
+	}
 }
 
 // WithOnWait has f called for each caller who had to queue, with the time it
@@ -47,5 +53,5 @@ func WithShedding(target, interval time.Duration) Option {
 // outside any lock, and suits a histogram. Callers who are admitted or refused
 // at once do not reach it, and pay nothing for it.
 func WithOnWait(f func(time.Duration, error)) Option {
-	return func(s *Weighted) { s.onWait = f }
+	return func(s *Weighted) { s.queue().onWait = f }
 }

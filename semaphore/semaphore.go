@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice"
-	"github.com/sluice/sluice/internal/waitq"
+	"github.com/sluice/sluice/internal/cacheline"
 )
 
 // A Weighted admits work while the total weight held stays within a limit. Its
@@ -17,23 +17,10 @@ import (
 // A Weighted kept in a package-level variable works in one synctest bubble
 // after another.
 type Weighted struct {
-	word word
-
-	// q's lock guards the fields below it. Take it with lock, which also
-	// stops the fast path.
-	q       waitq.Queue[int64]
-	held    int64 // between lock and unlock; otherwise the part that the word leaves out
-	closed  bool
-	drained chan struct{} // what Close waits on, while something is held
-	epoch   time.Time     // of the queue's clock; set by the first waiter
-	expiry  expiry
-	ring    func()
-
-	// Written under the lock, and read without it.
-	limit, rejected atomic.Int64
-
-	maxWaiters int
-	onWait     func(time.Duration, error)
+	word       word
+	slow       atomic.Pointer[queue]
+	firstLimit int64                     // the limit for as long as slow is nil
+	_          [cacheline.Size - 24]byte // keeps other values off the word's line
 }
 
 var _ sluice.Gate = (*Weighted)(nil)
@@ -42,8 +29,7 @@ var _ sluice.Gate = (*Weighted)(nil)
 // paused; see [Weighted.SetLimit]. It panics if limit is negative.
 func NewWeighted(limit int64, opts ...Option) *Weighted {
 	mustNotBeNegative("limit", limit)
-	s := &Weighted{}
-	s.limit.Store(limit)
+	s := &Weighted{firstLimit: limit}
 	s.word.Store(pack(limit, 0))
 	for _, opt := range opts {
 		opt(s)
@@ -78,12 +64,12 @@ func (s *Weighted) TryAcquire(n int64) bool {
 	}
 	mustNotBeNegative("weight", n)
 	// Most refusals are plain to see, and need not disturb the holders.
-	if w&(frozen|partial) == 0 || n > 0 && s.q.Len() > 0 {
+	if w&(frozen|partial) == 0 || n > 0 && s.queue().Len() > 0 {
 		return false
 	}
-	s.lock()
-	defer s.unlock()
-	return s.takeLocked(n)
+	q := s.lock()
+	defer q.unlock()
+	return q.takeLocked(n)
 }
 
 // Release gives back a weight of n, from any goroutine and in any portions. It
@@ -136,12 +122,12 @@ var tickets = sync.Pool{New: func() any { return new(atomic.Uint64) }}
 // bounds that the options set, and their weights are judged when the pause ends.
 func (s *Weighted) SetLimit(limit int64) {
 	mustNotBeNegative("limit", limit)
-	s.lock()
-	defer s.unlock()
-	if old := s.limit.Swap(limit); old == 0 || limit < old {
-		s.judgeLocked()
+	q := s.lock()
+	defer q.unlock()
+	if old := q.limit.Swap(limit); old == 0 || limit < old {
+		q.judgeLocked()
 	}
-	s.serveLocked()
+	q.serveLocked()
 }
 
 // Close fails all waiters and later callers with [sluice.ErrClosed], then waits
@@ -149,23 +135,23 @@ func (s *Weighted) SetLimit(limit int64) {
 // ends while weight is still held, Close says how much, in an error that
 // matches ctx.Err(). It may be called again, to wait some more.
 func (s *Weighted) Close(ctx context.Context) error {
-	s.lock()
-	s.closed = true
-	s.judgeLocked()
-	if s.held == 0 {
-		s.unlock()
+	q := s.lock()
+	q.closed = true
+	q.judgeLocked()
+	if q.held == 0 {
+		q.unlock()
 		return nil
 	}
-	if s.drained == nil {
-		s.drained = make(chan struct{})
+	if q.drained == nil {
+		q.drained = make(chan struct{})
 	}
-	drained := s.drained
-	s.unlock()
+	drained := q.drained
+	q.unlock()
 
 	select {
 	case <-drained:
 	case <-ctx.Done():
-		if held := s.inUse(); held > 0 {
+		if held := q.inUse(); held > 0 {
 			return fmt.Errorf("semaphore: closed with a weight of %d still held: %w", held, ctx.Err())
 		}
 	}
@@ -184,20 +170,17 @@ type Stats struct {
 
 // Stats returns the present figures. It is cheap enough to call on every request.
 func (s *Weighted) Stats() Stats {
+	// The word comes first: if there is no queue even afterwards, the word
+	// held the whole truth.
+	w, q := s.word.Load(), s.slow.Load()
+	if q == nil {
+		return Stats{Limit: s.firstLimit, InUse: int64(heldOf(w))}
+	}
 	return Stats{
-		InUse:    s.inUse(),
-		Limit:    s.limit.Load(),
-		Waiting:  int64(s.q.Len()),
-		Rejected: s.rejected.Load(),
-		WaitTime: s.q.WaitTime(),
+		InUse:    q.inUse(),
+		Limit:    q.limit.Load(),
+		Waiting:  int64(q.Len()),
+		Rejected: q.rejected.Load(),
+		WaitTime: q.WaitTime(),
 	}
-}
-
-func (s *Weighted) inUse() int64 {
-	if w := s.word.Load(); w&partial == 0 {
-		return int64(heldOf(w))
-	}
-	s.q.Lock()
-	defer s.q.Unlock()
-	return s.held + int64(heldOf(s.word.Load()))
 }

@@ -19,10 +19,7 @@ import (
 //
 // The slow path freezes the word, under the lock, before it decides anything. A
 // frozen word is changed only under the lock.
-type word struct {
-	atomic.Uint64
-	_ [cacheline.Size - 8]byte // keeps the lock's traffic off this line
-}
+type word struct{ atomic.Uint64 }
 
 const (
 	frozen    = 1 << 63
