@@ -108,7 +108,7 @@ func BenchmarkSemaphoreCancel(b *testing.B) {
 }
 
 // Stats is timed at rest, and while others hold a quarter of the limit each: 4
-// never queue, and 64 do. The wider limit makes Stats take the lock.
+// never queue, and 64 do. The wider limit does not fit in one word.
 func BenchmarkSemaphoreStats(b *testing.B) {
 	for _, limit := range []int64{4, 64 << 30} {
 		for _, others := range []int{0, 4, 64} {
@@ -209,6 +209,23 @@ func BenchmarkSemaphoreNew(b *testing.B) {
 	b.Run("impl=sluice", func(b *testing.B) { run(b, func() gate { return semaphore.NewWeighted(8) }) })
 	b.Run("impl=xsync", func(b *testing.B) { run(b, func() gate { return xsync.NewWeighted(8) }) })
 	b.Run("impl=chan", func(b *testing.B) { run(b, func() gate { return make(chanGate, 8) }) })
+}
+
+// timedChanGate also reads the clock twice for each wait, as Stats.WaitTime must.
+type timedChanGate struct {
+	chanGate
+	epoch time.Time
+}
+
+func (g timedChanGate) Acquire(ctx context.Context, n int64) error {
+	runtime.KeepAlive(time.Since(g.epoch))
+	defer func() { runtime.KeepAlive(time.Since(g.epoch)) }()
+	return g.chanGate.Acquire(ctx, n)
+}
+
+// The floor of a queue is the runtime's own handover, timed.
+func BenchmarkSemaphoreQueueFloor(b *testing.B) {
+	cycle(b, timedChanGate{make(chanGate, 4), time.Now()}, 64, 1, true)
 }
 
 // The floor is the two swaps that taking and giving back cannot do without.

@@ -13,6 +13,7 @@ import (
 	"weak"
 
 	"github.com/sluice/sluice/dispatcher"
+	"github.com/sluice/sluice/internal/rapidtest"
 )
 
 func TestNothingHappensUntilAStreamIsRangedOver(t *testing.T) {
@@ -199,7 +200,7 @@ func TestFinishedItemsAndResultsCanBeCollectedWhileTheStreamWaits(t *testing.T) 
 
 func TestTheHeapStaysFlatBehindASlowConsumer(t *testing.T) {
 	early, late := 500_000, 5_000_000
-	if testing.Short() || raceDetector {
+	if testing.Short() || rapidtest.Race {
 		early, late = 10_000, 100_000
 	}
 	heap := func() int64 {

@@ -11,34 +11,37 @@ import (
 // A queue is all the state that the word has no room for. Most semaphores never
 // need one, so it is made on first use.
 type queue struct {
-	// Its lock guards the fields below. Take it with lock, which also stops
-	// the fast path.
+	// The Queue's lock guards these. Take it with lock, which also stops the
+	// fast path.
+	held int64 // valid only between lock and unlock; shares the lock's cache line
 	waitq.Queue[int64]
-	held    int64 // valid only between lock and unlock
-	closed  bool
 	drained chan struct{} // what Close waits on, while something is held
-	epoch   time.Time     // of the queue's clock; set by the first waiter
 	expiry  expiry
 	ring    func()
+	closed  bool
 
 	// Written under the lock, and read without it.
-	limit, rejected atomic.Int64
+	edits           atomic.Uint32 // odd while beyond and the word disagree
 	beyond          atomic.Int64  // the held weight that a partial word leaves out
-	edits           atomic.Uint64 // odd while beyond and the word disagree
+	limit, rejected atomic.Int64
 
 	word       *word
+	epoch      time.Time
 	maxWaiters int
 	onWait     func(time.Duration, error)
 }
 
 func (s *Weighted) queue() *queue {
 	if s.slow.Load() == nil {
-		q := &queue{word: &s.word}
+		q := &queue{word: &s.word, epoch: time.Now()}
 		q.limit.Store(s.firstLimit)
 		s.slow.CompareAndSwap(nil, q)
 	}
 	return s.slow.Load()
 }
+
+// now reads the queue's clock. It needs no lock.
+func (q *queue) now() time.Duration { return time.Since(q.epoch) }
 
 func (s *Weighted) lock() *queue {
 	q := s.queue()

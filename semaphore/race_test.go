@@ -197,3 +197,37 @@ func TestHandoversAndCancelsNeverLoseTheAlarm(t *testing.T) {
 		}
 	}
 }
+
+// A wide limit keeps the weight held in two places, which Stats reads without
+// the lock. The first callers also race to make the queue.
+func TestStatsNeverSeesHalfOfAChange(t *testing.T) {
+	for _, weight := range []int64{3, 1<<36 + 1} {
+		for range 20 {
+			s := semaphore.NewWeighted(2 * weight)
+			var callers sync.WaitGroup
+			var busy atomic.Int64
+			for range 3 {
+				busy.Add(1)
+				callers.Go(func() {
+					defer busy.Add(-1)
+					for range 300 {
+						_ = s.Do(t.Context(), weight, func(context.Context) error { return nil })
+					}
+				})
+			}
+			for i := 1; busy.Load() > 0; i++ {
+				if st := s.Stats(); st.InUse%weight != 0 || st.InUse > 2*weight || st.Limit != 2*weight {
+					t.Errorf("weights of %d: %+v", weight, st)
+					break
+				}
+				if i%1000 == 0 {
+					runtime.Gosched()
+				}
+			}
+			callers.Wait()
+			if st := s.Stats(); st.InUse != 0 || st.Waiting != 0 {
+				t.Fatalf("at rest: %+v", st)
+			}
+		}
+	}
+}

@@ -127,7 +127,7 @@ func (s *Weighted) SetLimit(limit int64) {
 	if old := q.limit.Swap(limit); old == 0 || limit < old {
 		q.judgeLocked()
 	}
-	q.serveLocked()
+	q.serveLocked(q.now())
 }
 
 // Close fails all waiters and later callers with [sluice.ErrClosed], then waits

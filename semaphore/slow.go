@@ -16,6 +16,10 @@ import (
 // The alarm is set when the queue begins and when it rings, not at each
 // handover: a new first waiter expires no sooner than the old one. Only a
 // shedding brings expiries forward, and by then the alarm is already due.
+//
+// Acquire and Release read the clock before they lock, since that is the longest
+// step of a handover. One who is then held up acts as of its call, so a waiter
+// may be served, or expire, that much late.
 
 func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 	mustNotBeNegative("weight", n)
@@ -24,9 +28,10 @@ func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 			return nil
 		}
 	}
-	done := ctx.Done()
+	q := s.queue()
+	done, now := ctx.Done(), q.now()
 
-	q := s.lock()
+	q.lock()
 	if waitq.Ended(done) {
 		q.unlock()
 		return ctx.Err()
@@ -39,12 +44,9 @@ func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 		q.unlock()
 		return err
 	}
-	if q.epoch.IsZero() {
-		q.epoch, q.ring = time.Now(), q.serve
-	}
-	now := time.Since(q.epoch)
 	w := q.Push(done, n, now)
 	if q.Front() == w {
+		now = q.now() // the early reading may predate the last shedding
 		q.expiry.queueBegan(now)
 		q.setAlarmLocked(now)
 	}
@@ -62,7 +64,10 @@ func (s *Weighted) releaseSlow(n int64) {
 			return
 		}
 	}
-	q := s.lock()
+	q := s.queue()
+	now := q.now()
+
+	q.lock()
 	if held := q.held; n > held {
 		q.unlock()
 		panic(fmt.Sprintf("semaphore: released more than held: %d of %d", n, held))
@@ -72,7 +77,7 @@ func (s *Weighted) releaseSlow(n int64) {
 		defer close(q.drained) // once the word is published, or Stats would contradict Close
 		q.drained = nil
 	}
-	q.serveLocked()
+	q.serveLocked(now)
 	q.unlock()
 }
 
@@ -126,7 +131,7 @@ func (q *queue) overloadLocked(why reason, waited time.Duration) error {
 // judgeLocked settles the waiters whose outcome, after a Close or a new limit,
 // no longer depends on their place.
 func (q *queue) judgeLocked() {
-	now := time.Since(q.epoch)
+	now := q.now()
 	for w := range q.All() {
 		if err := q.hopelessLocked(w.Value); err != nil {
 			q.Fail(w, now, err)
@@ -137,11 +142,7 @@ func (q *queue) judgeLocked() {
 }
 
 // serveLocked settles waiters from the front, up to the first who must wait on.
-func (q *queue) serveLocked() {
-	if q.Front() == nil {
-		return
-	}
-	now := time.Since(q.epoch)
+func (q *queue) serveLocked(now time.Duration) {
 	for w := q.Front(); w != nil; w = q.Front() {
 		if left, why := q.expiry.left(now, w.Since); left <= 0 {
 			if q.Fail(w, now, q.overloadLocked(why, now-w.Since)) {
@@ -161,6 +162,9 @@ func (q *queue) serveLocked() {
 
 func (q *queue) setAlarmLocked(now time.Duration) {
 	if left, _ := q.expiry.left(now, q.Front().Since); left != forever {
+		if q.ring == nil {
+			q.ring = q.serve
+		}
 		q.SetAlarm(now, now+left, q.ring)
 	}
 }
@@ -169,9 +173,9 @@ func (q *queue) setAlarmLocked(now time.Duration) {
 func (q *queue) serve() {
 	q.lock()
 	defer q.unlock()
-	q.serveLocked()
+	q.serveLocked(q.now())
 	if q.Front() != nil {
-		q.setAlarmLocked(time.Since(q.epoch))
+		q.setAlarmLocked(q.now())
 	}
 }
 
@@ -179,7 +183,7 @@ func (q *queue) serve() {
 // its bare lock.
 func (q *queue) leaveLocked(w *waitq.Waiter[int64]) {
 	q.freezeLocked()
-	q.Fail(w, time.Since(q.epoch), context.Canceled)
-	q.serveLocked()
+	q.Fail(w, q.now(), context.Canceled)
+	q.serveLocked(q.now())
 	q.publishLocked()
 }

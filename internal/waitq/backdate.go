@@ -16,7 +16,7 @@ func (q *Queue[T]) Backdate(w *Waiter[T], since time.Duration) {
 	}
 	q.back, w.prev.next = w.prev, nil
 	w.prev, w.next = next.prev, next
-	if next.prev == nil {
+	if next == q.front {
 		q.front = w
 	} else {
 		next.prev.next = w

@@ -12,7 +12,6 @@ package waitq
 
 import (
 	"iter"
-	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -21,32 +20,25 @@ import (
 // owner's state. Methods need the lock unless they say otherwise. The zero
 // value is ready.
 type Queue[T any] struct {
-	mu          sync.Mutex
-	front, back *Waiter[T]
-	settled     *Waiter[T] // to be woken by Unlock, oldest first
-	lastSettled *Waiter[T]
-	alarm       alarm
-	spares      spares[T]
+	// A handover writes only these, which fit in one cache line.
+	mu            Mutex
+	front, back   *Waiter[T]
+	settled       *Waiter[T] // to be woken by Unlock, oldest first
+	lastSettled   *Waiter[T]
+	len, waitTime atomic.Int64 // also read without mu
 
-	// Written under mu, and read without it.
-	len, waitTime atomic.Int64
+	spares  *spares[T]
+	alarm   alarm
+	bubbled bool // whether those two belong to a synctest bubble
 }
 
 // Lock takes the lock.
 func (q *Queue[T]) Lock() { q.mu.Lock() }
 
-// Unlock drops the lock and wakes the waiters that were settled under it.
-//
-// A crowd is woken after the lock is dropped, since that may take long. A lone
-// waiter is woken before: it needs the lock no more, and a busy queue hands over
-// faster that way (BenchmarkSemaphoreQueue).
+// Unlock drops the lock, and then wakes the waiters that were settled under it.
 func (q *Queue[T]) Unlock() {
 	w := q.settled
 	q.settled, q.lastSettled = nil, nil
-	if w != nil && w.next == nil {
-		w.wake <- struct{}{}
-		w = nil
-	}
 	q.mu.Unlock()
 	for w != nil {
 		next := w.next // once woken, w may be reused
@@ -82,10 +74,10 @@ func (q *Queue[T]) All() iter.Seq[*Waiter[T]] {
 // [Queue.Wait]. done is its context's Done channel, fetched before locking
 // because a context may be the user's code.
 func (q *Queue[T]) Push(done <-chan struct{}, value T, now time.Duration) *Waiter[T] {
-	if q.front == nil && q.spares.dropIfForeign() {
-		q.alarm = alarm{}
+	if q.front == nil {
+		q.begin()
 	}
-	w := q.spares.get()
+	w := q.spares.get(q.front == nil)
 	w.Value, w.Since, w.done, w.queued = value, now, done, true
 	w.prev, w.next = q.back, nil
 	if q.back == nil {
@@ -112,21 +104,19 @@ func (q *Queue[T]) Fail(w *Waiter[T], now time.Duration, err error) bool {
 }
 
 func (q *Queue[T]) settle(w *Waiter[T], now time.Duration, err error) bool {
-	if w.prev == nil {
+	switch {
+	case q.front == q.back:
+		q.front, q.back = nil, nil
+		q.alarm.stop()
+	case w == q.front:
 		q.front = w.next
-	} else {
-		w.prev.next = w.next
-	}
-	if w.next == nil {
-		q.back = w.prev
-	} else {
-		w.next.prev = w.prev
+	case w == q.back:
+		q.back, w.prev.next = w.prev, nil
+	default:
+		w.prev.next, w.next.prev = w.next, w.prev
 	}
 	w.prev, w.next, w.queued = nil, nil, false
-	w.reuse = q.spares.wants(q.len.Add(-1))
-	if q.front == nil {
-		q.alarm.stop()
-	}
+	q.len.Add(-1)
 
 	w.err, w.gaveUp, w.waited = err, w.GaveUp(), max(now-w.Since, 0)
 	q.waitTime.Store(int64(Later(q.WaitTime(), w.waited)))

@@ -138,6 +138,9 @@ func surge[T any](q *Queue[T], ws []*Waiter[T], value T, d time.Duration) {
 }
 
 func TestWaitingAllocatesNothing(t *testing.T) {
+	if rapidtest.Race {
+		t.Skip("the race detector drops pooled waiters")
+	}
 	var q Queue[int]
 	ws := make([]*Waiter[int], 100)
 	if n := testing.AllocsPerRun(100, func() { surge(&q, ws, 0, 0) }); n != 0 {
@@ -145,21 +148,34 @@ func TestWaitingAllocatesNothing(t *testing.T) {
 	}
 }
 
-func TestASurgeLeavesFewSparesAndNoValues(t *testing.T) {
+func TestSparesHoldNoValuesAndASurgeOfThemIsCollected(t *testing.T) {
 	var q Queue[*[64]byte]
 	value := new([64]byte)
-	gone := weak.Make(value)
-	surge(&q, make([]*Waiter[*[64]byte], 10*maxSpares), value, 0)
+	ws := make([]*Waiter[*[64]byte], 1000)
+	surge(&q, ws, value, 0)
+	weakValue, spares := weak.Make(value), make([]weak.Pointer[Waiter[*[64]byte]], len(ws))
+	for i, w := range ws {
+		spares[i] = weak.Make(w)
+	}
 	runtime.GC()
-	if gone.Value() != nil {
+	if weakValue.Value() != nil {
 		t.Error("a spare still holds its value")
 	}
-	n := 0
-	for w := q.spares.returned.Load(); w != nil; w = w.next {
-		n++
+	runtime.GC()
+	kept := slices.DeleteFunc(spares, func(w weak.Pointer[Waiter[*[64]byte]]) bool { return w.Value() == nil })
+	if len(kept) != 1 {
+		t.Errorf("%d spares outlived two collections, want 1", len(kept))
 	}
-	if n != maxSpares {
-		t.Errorf("%d spares, want %d", n, maxSpares)
+	runtime.KeepAlive(&q)
+}
+
+func TestALoneWaiterNeedsNoPool(t *testing.T) {
+	var q Queue[int]
+	ws := make([]*Waiter[int], 1)
+	for range 3 {
+		if surge(&q, ws, 0, 0); ws[0] != &q.spares.first {
+			t.Fatal("it came from the pool")
+		}
 	}
 }
 

@@ -1,75 +1,57 @@
 package waitq
 
 import (
+	"sync"
 	"sync/atomic"
 	"time"
 )
 
-// maxSpares bounds the waiters kept beyond those in the queue, so that one
-// surge does not hold its memory for good.
-const maxSpares = 256
-
 // spares recycles waiters, so that waiting allocates nothing.
+//
+// A sync.Pool gives a core the waiter that is still in its cache, and lets the
+// collector trim what a surge left. But once used it takes memory for every
+// core, so a queue that never has two waiters at once makes do with first.
 type spares[T any] struct {
-	// Guarded by the queue's lock.
-	ready   *Waiter[T]
-	alive   int64 // queued, spare, or on their way back
-	bubbled bool  // whether they were made inside a synctest bubble
-
-	// Woken callers push here without the lock. get takes the whole stack and
-	// never pops one, which rules out ABA.
-	returned atomic.Pointer[Waiter[T]]
+	first     Waiter[T]
+	firstBusy atomic.Bool
+	rest      sync.Pool
 }
 
-func (s *spares[T]) get() *Waiter[T] {
-	w := s.ready
-	if w == nil {
-		w = s.returned.Swap(nil)
+func (s *spares[T]) get(alone bool) *Waiter[T] {
+	w := &s.first
+	if !alone || s.firstBusy.Swap(true) {
+		if w, _ = s.rest.Get().(*Waiter[T]); w == nil {
+			w = new(Waiter[T])
+		}
 	}
-	if w == nil {
-		s.alive++
-		return &Waiter[T]{wake: make(chan struct{}, 1)}
+	if w.home == nil {
+		w.home, w.wake = s, make(chan struct{}, 1)
 	}
-	s.ready = w.next
 	return w
-}
-
-// wants reports whether a waiter that leaves a queue of n others should come
-// back through put.
-func (s *spares[T]) wants(n int64) bool {
-	if s.alive <= n+maxSpares {
-		return true
-	}
-	s.alive--
-	return false
 }
 
 // put needs no lock.
 func (s *spares[T]) put(w *Waiter[T]) {
 	var zero T
-	w.Value, w.done, w.err = zero, nil, nil
-	for {
-		w.next = s.returned.Load()
-		if s.returned.CompareAndSwap(w.next, w) {
-			return
-		}
+	w.Value, w.done, w.err, w.next = zero, nil, nil, nil
+	if w == &s.first {
+		s.firstBusy.Store(false)
+	} else {
+		s.rest.Put(w)
 	}
 }
 
-// dropIfForeign forgets the spares, and says so, if they may come from the
-// other side of a synctest bubble's wall: using a bubble's channel or timer
-// outside it is fatal, and blocking on an outside one stops the bubble's clock.
-// Bubbles cannot be told apart, so only outside them do spares outlive an empty
-// queue.
-func (s *spares[T]) dropIfForeign() bool {
-	was := s.bubbled
-	s.bubbled = InBubble(time.Now())
-	if !was && !s.bubbled {
-		return false
+// begin readies an empty queue for a waiter. It drops the spares and the timer
+// if they may come from the other side of a synctest bubble's wall: using a
+// bubble's channel or timer outside it is fatal, and blocking on an outside one
+// stops the bubble's clock. Bubbles cannot be told apart, so only outside them
+// do these outlive an empty queue.
+func (q *Queue[T]) begin() {
+	was := q.bubbled
+	q.bubbled = InBubble(time.Now())
+	if was || q.bubbled || q.spares == nil {
+		q.spares, q.alarm = new(spares[T]), alarm{}
 	}
-	s.ready, s.alive = nil, 0
-	s.returned.Store(nil)
-	return true
 }
 
 // InBubble reports whether time.Now gave now inside a synctest bubble, whose

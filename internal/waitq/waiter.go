@@ -12,15 +12,16 @@ type Waiter[T any] struct {
 
 	done <-chan struct{}
 	wake chan struct{} // has room for the one wake-up, so Unlock never blocks
+	home *spares[T]
 
 	// Guarded by the queue's lock.
-	prev, next *Waiter[T]
+	prev, next *Waiter[T] // the front's prev is stale: clearing it would fetch another cache line
 	queued     bool
 
 	// Set when the waiter is settled, and read by the caller once woken.
-	gaveUp, reuse bool
-	waited        time.Duration
-	err           error
+	gaveUp bool
+	waited time.Duration
+	err    error
 }
 
 // GaveUp reports whether the caller's context has ended.
@@ -62,9 +63,7 @@ func (q *Queue[T]) Wait(ctx context.Context, w *Waiter[T], leaveLocked func(*Wai
 	if w.gaveUp {
 		err = ctx.Err()
 	}
-	if w.reuse {
-		q.spares.put(w)
-	}
+	w.home.put(w)
 	return value, waited, err
 }
 

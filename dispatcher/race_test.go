@@ -1,5 +1,0 @@
-//go:build race
-
-package dispatcher_test
-
-const raceDetector = true
