@@ -65,6 +65,9 @@ func (p *Pool[T]) growLocked() (reserve int64) {
 		if max(int64(p.cfg.MinIdle)-p.idle.len(), 0)+int64(p.q.Len()) <= m.expected {
 			return max(reserve, 0)
 		}
+		if p.ctx == nil {
+			p.ctx, p.cancel = context.WithCancel(context.Background())
+		}
 		m.expected++
 		p.counts.creating.Add(1)
 		go p.create(&attempt{era: m.era, isRetry: m.failing(), counted: true})

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/sluice/sluice/internal/waitq"
 )
 
 // An anchor is how the garbage collector finds a dropped lease, at no cost to a
@@ -22,7 +24,7 @@ func (p *Pool[T]) guardAgainstLeaksLocked(r *resource[T]) {
 	}
 	// Cleanups run outside every bubble, where it is fatal to touch the timers
 	// and channels of one.
-	if !p.bubbled {
+	if !waitq.InBubble(p.epoch) {
 		r.cleanup = runtime.AddCleanup(r.anchor, func(r *resource[T]) { go r.pool.reclaim(r) }, r)
 	}
 }

@@ -257,3 +257,30 @@ func TestLoanAllocatesNothing(t *testing.T) {
 		l.Release()
 	}
 }
+
+func TestUnusedPoolCostsOneAllocation(t *testing.T) {
+	hooks, ctx := pool.Hooks[int]{New: func(context.Context) (int, error) { return 0, nil }}, t.Context()
+	equal(t, "allocations", testing.AllocsPerRun(200, func() {
+		p, _ := pool.New(hooks, pool.Config{MaxSize: 8})
+		matches(t, p.Close(ctx), nil)
+	}), 1)
+}
+
+// The pool's context is made for the first call of New, which Close must not miss.
+func TestCloseStopsAFirstNewThatItRacesWith(t *testing.T) {
+	for i := range 2000 {
+		p, _ := pool.New(pool.Hooks[int]{New: func(ctx context.Context) (int, error) { return 0, hang(ctx, 0) }},
+			pool.Config{MaxSize: 1, MaxWait: pool.Never, NewTimeout: pool.Never})
+		got := make(chan error)
+		go func() {
+			_, err := p.Acquire(t.Context())
+			got <- err
+		}()
+		for range i % 3 {
+			runtime.Gosched()
+		}
+		matches(t, p.Close(within(t, time.Minute)), nil)
+		matches(t, <-got, sluice.ErrClosed)
+		equal(t, "Creating", p.Stats().Creating, 0)
+	}
+}

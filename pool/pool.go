@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"sync/atomic"
 	"time"
-
-	"github.com/sluice/sluice/internal/waitq"
 )
 
 // A Pool lends resources of type T. Its methods are safe for concurrent use.
@@ -16,26 +14,28 @@ type Pool[T any] struct {
 	idle stack[T]
 
 	// Fixed by New.
-	hooks   Hooks[T]
-	cfg     Config
-	epoch   time.Time       // of the pool's clock
-	ctx     context.Context // of New and of background checks; ends with Close
-	cancel  context.CancelFunc
-	ring    func()
-	bubbled bool // made inside a synctest bubble
+	hooks Hooks[T]
+	cfg   Config
+	epoch time.Time // of the pool's clock
 
 	failedChecks atomic.Uint64 // each makes every resource due for a check
 
-	// q's lock guards the fields below it. Take it with lock, which also stops
-	// the fast path.
-	q       *queue[T]
+	// ctx is that of New and of background checks, and ends with Close. It is set
+	// before the first call of New, and then fixed.
+	ctx context.Context
+
+	// q's lock guards these, but see counts. Take it with lock, which also stops
+	// the fast path. Those that are seldom used come last, to keep what every
+	// handover reads off the cache lines of q, which every handover writes.
 	maker   maker
-	sweeper *time.Timer // runs while there are resources
 	shedder shedder
 	closed  bool
+	counts  counts
+	cancel  context.CancelFunc
+	ring    func()        // expireWaiters, bound once so that the alarm allocates nothing
+	sweeper *time.Timer   // runs while there are resources
 	drained chan struct{} // what Close waits on, while anything is alive
-
-	counts counts
+	q       queue[T]
 }
 
 // New returns an empty pool, and starts making its [Config.MinIdle] spares. It
@@ -49,11 +49,12 @@ func New[T any](hooks Hooks[T], cfg Config) (*Pool[T], error) {
 	}
 	cfg.setDefaults()
 
-	p := &Pool[T]{hooks: hooks, cfg: cfg, q: new(queue[T]), epoch: time.Now()}
-	p.ctx, p.cancel = context.WithCancel(context.Background())
-	p.ring = p.expireWaiters
-	p.bubbled = waitq.InBubble(p.epoch)
-	p.SetMaxSize(cfg.MaxSize)
+	p := &Pool[T]{hooks: hooks, cfg: cfg, epoch: time.Now()}
+	p.counts.limit.Store(int64(cfg.MaxSize))
+	if cfg.MinIdle > 0 {
+		p.lock()
+		defer p.unlock() // starts the spares
+	}
 	return p, nil
 }
 
@@ -116,6 +117,10 @@ func (p *Pool[T]) RetireAll() {
 func (p *Pool[T]) Close(ctx context.Context) error {
 	p.lock()
 	p.closed = true
+	if p.ctx == nil { // nothing was ever made, so nobody waits
+		p.unlock()
+		return nil
+	}
 	p.failWaitersLocked(errClosed)
 	p.retireAllLocked()
 	if p.drained == nil {

@@ -13,8 +13,7 @@ import (
 // waiter's expiry, which is the earliest. Resources are idle while callers wait
 // only if all those callers are wary, and a new one can be made for them.
 
-// A queue is all that a handover writes. It is allocated apart from the pool, so
-// that it shares no cache line with what is mostly read.
+// A queue is all that a handover writes.
 type queue[T any] struct {
 	waitq.Queue[request[T]]
 	waits atomic.Int64
@@ -209,6 +208,9 @@ func (p *Pool[T]) expireWaiters() {
 
 func (p *Pool[T]) setAlarmLocked(now time.Duration) {
 	if at := waitq.Later(p.q.Front().Since, p.cfg.MaxWait); at != Never {
+		if p.ring == nil {
+			p.ring = p.expireWaiters
+		}
 		p.q.SetAlarm(now, at, p.ring)
 	}
 }
