@@ -240,6 +240,19 @@ func TestCheckForTheQueueOutlivesTheWaiter(t *testing.T) {
 	})
 }
 
+func TestResourceThatMustCloseIsNotCheckedForTheQueue(t *testing.T) {
+	for _, doom := range []func(*rig){(*rig).RetireAll, func(r *rig) { r.SetMaxSize(1) }} {
+		bubble(t, pool.Config{MaxSize: 2}, func(t *testing.T, r *rig) {
+			held := r.hold(2)
+			r.join(t.Context())
+			doom(r)
+			held[0].Release()
+			r.wantCalled("Check")
+			r.wantCalled("Close", 1)
+		})
+	}
+}
+
 func TestStuckCheckHoldsUpNoWaiter(t *testing.T) {
 	bubble(t, pool.Config{MaxSize: 2}, func(t *testing.T, r *rig) {
 		held := r.hold(2)

@@ -29,7 +29,7 @@ func (p *Pool[T]) diagnose(cause error, waited time.Duration) *waitError {
 	e := &waitError{
 		cause:    cause,
 		waited:   waited,
-		inUse:    p.counts.inUse(p.idle.len()),
+		inUse:    p.inUse(p.idle.len()),
 		creating: p.counts.creating.Load(),
 		waiting:  int64(p.q.Len()),
 	}

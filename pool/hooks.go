@@ -30,14 +30,14 @@ func (p *Pool[T]) checkInline(ctx context.Context, r *resource[T], deadline time
 	return err == nil
 }
 
-// startCheckLocked has r checked on the waiters' behalf, and then offered again.
+// startCheck has r checked on the waiters' behalf, and then offered again.
 // No waiter is tied to the check, so one that hangs holds up nobody whom another
 // resource could serve.
-func (p *Pool[T]) startCheckLocked(r *resource[T]) {
+func (p *Pool[T]) startCheck(r *resource[T]) {
 	if r.checkForQueue == nil {
 		r.checkForQueue = func() { p.checkForQueue(r) }
 	}
-	p.counts.checking.Add(1)
+	p.q.checking.Add(1)
 	go r.checkForQueue()
 }
 
@@ -49,7 +49,7 @@ func (p *Pool[T]) checkForQueue(r *resource[T]) {
 		now := p.now()
 		p.lock()
 		defer p.unlock()
-		p.counts.checking.Add(-1)
+		p.q.checking.Add(-1)
 		if err != nil {
 			p.failedChecks.Add(1)
 			p.discardLocked(r, now)

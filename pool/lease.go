@@ -25,19 +25,19 @@ type resource[T any] struct {
 	watch     *watch // nil without LeakAfter
 
 	// The owner's.
-	anchor       *anchor[T]    // nil during a loan
-	checkAt      time.Duration // when it is due for a check
-	failedChecks uint64        // the pool's count, when it was last trusted
-	lateLoanEnds time.Duration // its holder's deadline, if the queue took half its time; or Never
-	hookCtx      *lazyctx.Reusable
-	value        T
+	anchor        *anchor[T]    // nil during a loan
+	checkAt       time.Duration // when it is due for a check
+	failedChecks  uint64        // the pool's count, when it was last trusted
+	lateLoanEnds  time.Duration // its holder's deadline, if the queue took half its time; or Never
+	hookCtx       *lazyctx.Reusable
+	checkForQueue func() // made once, so that starting it allocates nothing
+	value         T
 
 	// Guarded by the pool's lock.
-	checkForQueue func() // made once, so that starting it allocates nothing
-	expiry        *time.Timer
-	cleanup       runtime.Cleanup
-	seenSerial    uint64        // its serial at seenAt,
-	seenAt        time.Duration // the first sweep that found it so
+	expiry     *time.Timer
+	cleanup    runtime.Cleanup
+	seenSerial uint64        // its serial at seenAt,
+	seenAt     time.Duration // the first sweep that found it so
 }
 
 // A Lease is the loan of one resource. End it with Release, Discard or Detach,
@@ -101,7 +101,7 @@ func (l Lease[T]) Release() {
 	if p.cfg.MaxUses > 0 && l.serial+1 >= uint64(p.cfg.MaxUses) {
 		p.retire(r)
 	} else if !p.idle.push(r) {
-		p.offer(r)
+		p.handOver(r)
 	}
 }
 

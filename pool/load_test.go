@@ -143,8 +143,11 @@ func plainPool(t *testing.T, cfg pool.Config) *pool.Pool[*token] {
 
 // With no deadline to rescue them, callers hang if a wake-up is ever lost.
 func TestFastAndSlowPathsLoseNothingBetweenThem(t *testing.T) {
-	for _, size := range []int{1, 3, 8} {
-		p := plainPool(t, pool.Config{MaxSize: size, CheckAfter: pool.Never})
+	for _, cfg := range []pool.Config{
+		{MaxSize: 1, CheckAfter: pool.Never}, {MaxSize: 3, CheckAfter: pool.Never}, {MaxSize: 8, CheckAfter: pool.Never},
+		{MaxSize: 1}, {MaxSize: 3},
+	} {
+		p := plainPool(t, cfg)
 		var wg sync.WaitGroup
 		for range 4 {
 			wg.Go(func() {
@@ -157,6 +160,39 @@ func TestFastAndSlowPathsLoseNothingBetweenThem(t *testing.T) {
 		}
 		wg.Wait()
 		equal(t, "InUse", p.Stats().InUse, 0)
+	}
+}
+
+// Release starts the check for a waiter without the lock, so the waiter may be
+// leaving, and the resource being retired, at that very moment.
+func TestCheckForTheQueueLosesNothingInARace(t *testing.T) {
+	p := plainPool(t, pool.Config{MaxSize: 1})
+	for i := range 3000 {
+		held, err := p.Acquire(t.Context())
+		matches(t, err, nil)
+		old, retires := held.Value(), i%2 == 0
+		ctx, leave := context.WithCancel(t.Context())
+		var wg sync.WaitGroup
+		wg.Go(func() { _ = p.Do(ctx, func(_ context.Context, k *token) error { k.use(t); return nil }) })
+		for p.Stats().Waiting == 0 {
+			runtime.Gosched()
+		}
+		wg.Go(func() {
+			if retires {
+				p.RetireAll()
+			}
+			leave()
+		})
+		for range i * 7 { // sweeps the moment at which the rival comes
+		}
+		held.Release()
+		wg.Wait()
+
+		next, err := p.Acquire(within(t, time.Minute))
+		matches(t, err, nil)
+		equal(t, "replaced", next.Value() != old, retires)
+		equal(t, "Checking", p.Stats().Checking, 0)
+		next.Release()
 	}
 }
 

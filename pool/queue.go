@@ -16,7 +16,8 @@ import (
 // A queue is all that a handover writes.
 type queue[T any] struct {
 	waitq.Queue[request[T]]
-	waits atomic.Int64
+	waits    atomic.Int64
+	checking atomic.Int64 // resources being checked for the waiters
 }
 
 type request[T any] struct {
@@ -99,7 +100,7 @@ func (p *Pool[T]) refuseLocked(c *caller) error {
 		return errClosed
 	}
 	n := &p.counts
-	if !c.letDown && queueIsFull(int64(p.cfg.MaxWaiters), int64(p.q.Len()), n.limit.Load(), n.inUse(p.idle.len())) {
+	if !c.letDown && queueIsFull(int64(p.cfg.MaxWaiters), int64(p.q.Len()), n.limit.Load(), p.inUse(p.idle.len())) {
 		n.rejected.Add(1)
 		return p.diagnose(errQueueFull, 0)
 	}
@@ -133,6 +134,19 @@ func (p *Pool[T]) leaveLocked(w *waitq.Waiter[request[T]]) {
 	p.settleLocked()
 }
 
+// handOver is offer for a resource whose loan has ended. If every loan is checked
+// and somebody waits, offer would only start the check, and that needs neither
+// the lock nor the clock. Should the waiter leave or r be retired meanwhile, it
+// is as if that had happened during the check, whose end offers r again.
+func (p *Pool[T]) handOver(r *resource[T]) {
+	checksEveryLoan := p.hooks.Check != nil && p.cfg.CheckAfter == 0
+	if checksEveryLoan && p.q.Len() > 0 && !r.retired.Load() && p.surplus() <= 0 {
+		p.startCheck(r)
+	} else {
+		p.offer(r)
+	}
+}
+
 // offer takes a resource from its owner.
 func (p *Pool[T]) offer(r *resource[T]) {
 	now := p.now()
@@ -153,7 +167,7 @@ func (p *Pool[T]) offerLocked(r *resource[T], now time.Duration, due bool) {
 	}
 	for w := p.firstLocked(now); w != nil; w = p.firstLocked(now) {
 		if due {
-			p.startCheckLocked(r)
+			p.startCheck(r)
 			return
 		}
 		if p.q.Grant(w, now) {

@@ -32,11 +32,11 @@ type Stats struct {
 	Leaked   int64 // the garbage collector found the lease
 }
 
-// counts are read without the lock, and the first five are written only under
+// counts are read without the lock, and the first four are written only under
 // it. The fast path keeps none: what is in use is whatever is live and nowhere else.
 type counts struct {
-	limit, creating, checking, closing atomic.Int64
-	live                               atomic.Int64 // in use, idle or being checked
+	limit, creating, closing atomic.Int64
+	live                     atomic.Int64 // in use, idle or being checked
 
 	rejected, created, closed, idledOut, expired, leaked atomic.Int64
 }
@@ -48,10 +48,10 @@ func (p *Pool[T]) Stats() Stats {
 	idle := p.idle.len()
 	return Stats{
 		Limit:    c.limit.Load(),
-		InUse:    c.inUse(idle),
+		InUse:    p.inUse(idle),
 		Idle:     idle,
 		Creating: c.creating.Load(),
-		Checking: c.checking.Load(),
+		Checking: p.q.checking.Load(),
 		Closing:  c.closing.Load(),
 		Waiting:  int64(p.q.Len()),
 		Waits:    p.q.waits.Load(),
@@ -65,7 +65,9 @@ func (p *Pool[T]) Stats() Stats {
 	}
 }
 
-func (c *counts) inUse(idle int64) int64 { return max(c.live.Load()-c.checking.Load()-idle, 0) }
+func (p *Pool[T]) inUse(idle int64) int64 {
+	return max(p.counts.live.Load()-p.q.checking.Load()-idle, 0)
+}
 
 // alive counts all that fills a slot.
 func (p *Pool[T]) alive() int64 {
