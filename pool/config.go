@@ -8,6 +8,8 @@ import (
 	"log/slog"
 	"math"
 	"time"
+
+	"github.com/sluice/sluice/internal/pooldefault"
 )
 
 // Hooks make and look after the resources of a [Pool]. Only New is required.
@@ -144,10 +146,10 @@ func notNegative[N int | time.Duration](field string, n N) error {
 
 func (c *Config) setDefaults() {
 	c.MaxCreating = cmp.Or(c.MaxCreating, 8)
-	c.MaxWait = cmp.Or(c.MaxWait, 5*time.Second)
+	c.MaxWait = cmp.Or(c.MaxWait, pooldefault.MaxWait)
 	c.MaxIdleTime = cmp.Or(c.MaxIdleTime, 10*time.Minute)
 	c.MaxLifetime = cmp.Or(c.MaxLifetime, 30*time.Minute)
 	c.NewTimeout = cmp.Or(c.NewTimeout, 10*time.Second)
-	c.HookTimeout = cmp.Or(c.HookTimeout, 2*time.Second)
+	c.HookTimeout = cmp.Or(c.HookTimeout, pooldefault.HookTimeout)
 	c.LeakAfter = cmp.Or(c.LeakAfter, Never)
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sluice/sluice"
+	"github.com/sluice/sluice/internal/pooldefault"
 	"github.com/sluice/sluice/pool"
 )
 
@@ -43,11 +44,10 @@ func newLender(source driver.Connector, cfg pool.Config, o options) (*lender, er
 		options:     o,
 		source:      source,
 		pingAfter:   cmp.Or(cfg.CheckAfter, time.Second),
-		hookTimeout: cmp.Or(cfg.HookTimeout, 2*time.Second),
-		maxWait:     cmp.Or(cfg.MaxWait, 5*time.Second),
+		hookTimeout: cmp.Or(cfg.HookTimeout, pooldefault.HookTimeout),
+		maxWait:     cmp.Or(cfg.MaxWait, pooldefault.MaxWait),
 	}
 	cfg.CheckAfter = min(l.pingAfter, pgxPingsAfter/2)
-	cfg.HookTimeout, cfg.MaxWait = l.hookTimeout, l.maxWait
 	var err error
 	l.pool, err = pool.New(pool.Hooks[*session]{New: l.dial, Check: l.checkIdle, Close: l.hangUp}, cfg)
 	if err != nil {
