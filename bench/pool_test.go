@@ -85,17 +85,57 @@ func BenchmarkPoolStats(b *testing.B) {
 	})
 }
 
-// BenchmarkPoolFloor times what no loan can do without: a clock read, and one
-// swap each to take the resource, to end the lease and to put the resource back.
+// BenchmarkPoolFloor times what no loan can do without: a look at the context, a
+// clock read, and one swap each to take the resource, to end the lease and to put
+// the resource back. Callers share nothing here, so the case with many shows what
+// their yielding costs.
 func BenchmarkPoolFloor(b *testing.B) {
-	var word, serial atomic.Uint64
-	epoch := time.Now()
-	for b.Loop() {
-		_ = time.Since(epoch)
-		word.CompareAndSwap(0, 1)
-		serial.Add(1)
-		word.CompareAndSwap(1, 0)
-	}
+	cases := []workload.PoolCase{{Size: 8, Goroutines: 1}, {Size: 1000, Goroutines: 64, Yield: true}}
+	workload.Pool(b, "floor", cases, func(*testing.B, workload.PoolCase) workload.Loan {
+		epoch := time.Now()
+		return func(ctx context.Context, hold func()) error {
+			var word, serial atomic.Uint64
+			err := ctx.Err()
+			word.CompareAndSwap(0, 1)
+			_ = time.Since(epoch)
+			if hold != nil {
+				hold()
+			}
+			serial.CompareAndSwap(0, 1)
+			word.CompareAndSwap(1, 0)
+			return err
+		}
+	})
+}
+
+// BenchmarkPoolQueueFloor times what a handover with a check cannot do without: a
+// wait that a context can end, a goroutine on which the check could hang, the
+// clock at the start of the wait, the start of the check and the grant, and a timer
+// for MaxWait, which has the scheduler read the clock at every switch.
+func BenchmarkPoolQueueFloor(b *testing.B) {
+	cases := []workload.PoolCase{{Size: 4, Goroutines: 64, Yield: true, CheckEvery: true}}
+	workload.Pool(b, "floor", cases, func(b *testing.B, c workload.PoolCase) workload.Loan {
+		alarm := time.AfterFunc(time.Hour, func() {})
+		b.Cleanup(func() { alarm.Stop() })
+		epoch, slots := time.Now(), make(chan struct{}, c.Size)
+		check := func() {
+			_, _ = time.Since(epoch), time.Since(epoch)
+			<-slots
+		}
+		return func(ctx context.Context, hold func()) error {
+			_ = time.Since(epoch)
+			select {
+			case slots <- struct{}{}:
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+			if hold != nil {
+				hold()
+			}
+			go check()
+			return nil
+		}
+	})
 }
 
 func BenchmarkPoolWait(b *testing.B) { workload.PoolWait(b, "sluice", poolAcquire) }

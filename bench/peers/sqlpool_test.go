@@ -73,9 +73,27 @@ func BenchmarkSQL(b *testing.B) {
 					name := fmt.Sprintf("work=%s/goroutines=%d/impl=", work.name, goroutines)
 					b.Run(name+"sluice", func(b *testing.B) { timeSQL(b, ours.DB, lookup, goroutines, work.do) })
 					b.Run(name+"databasesql", func(b *testing.B) { timeSQL(b, theirs, lookup, goroutines, work.do) })
+					if goroutines > sqlConns {
+						b.Run(name+"floor", func(b *testing.B) { timeSQL(b, theirs, lookup, goroutines, inTurn(work.do)) })
+					}
 				}
 			}
 		})
+	}
+}
+
+// inTurn makes callers queue first come, first served, and adds nothing else. It
+// is the floor of the percentile: the tail that it leaves is not the queue's.
+func inTurn(work sqlWork) sqlWork {
+	slots := make(chan struct{}, sqlConns)
+	return func(ctx context.Context, db *sql.DB, lookup string, prepared *sql.Stmt) error {
+		select {
+		case slots <- struct{}{}:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		defer func() { <-slots }()
+		return work(ctx, db, lookup, prepared)
 	}
 }
 
