@@ -1,96 +1,119 @@
-// Package lazyctx gives hooks and tasks a deadline that costs almost nothing
-// unless they wait on it.
+// Package lazyctx derives contexts that cost almost nothing unless somebody
+// waits on them.
 //
-// context.WithTimeout starts a timer and registers with its parent, which takes
-// longer than many hooks do. A [Context] only notes the deadline, and makes the
-// real context when somebody asks for Done.
+// context.WithCancel registers with its parent, and context.WithTimeout also
+// starts a timer, which takes longer than many hooks and tasks do. A [Context]
+// makes the real one only when somebody asks for Done.
 package lazyctx
 
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
-// A Context behaves as the result of context.WithTimeout does.
+// A Context behaves as the result of context.WithCancel or WithTimeout does.
 //
 // Invariant: once it is armed, every answer comes from the real context, and it
-// reports no error without arming first. So Err and Done always agree.
+// reports no error while it is lazy. So Err and Done always agree.
 type Context struct {
 	parent  context.Context
 	base    time.Time
 	timeout time.Duration // from base
+	timed   bool          // whether those two apply
 
-	mu        sync.Mutex
-	cancelled bool
-	armed     context.Context
-	disarm    context.CancelFunc
+	state  atomic.Int32
+	arming sync.Mutex
+	actual context.Context // written only before state is armed, and read only after
+	disarm context.CancelFunc
 }
+
+const (
+	lazy      = iota
+	cancelled // but not armed
+	armed
+)
+
+// WithCancel returns a context that ends with parent, or on Cancel.
+func WithCancel(parent context.Context) *Context { return &Context{parent: parent} }
 
 // WithTimeout returns a context that ends with parent, after d, or on Cancel.
 func WithTimeout(parent context.Context, d time.Duration) *Context {
-	return &Context{parent: parent, base: time.Now(), timeout: d}
+	return &Context{parent: parent, base: time.Now(), timeout: d, timed: true}
 }
 
-// Cancel ends the context and frees its timer, if it has one. To learn whether
-// the deadline had passed, ask Err first.
+// Cancel ends the context and frees its timer, if it has one. It reads no clock,
+// so to learn whether the deadline had passed, ask Err first.
 func (c *Context) Cancel() {
-	c.mu.Lock()
-	c.cancelled = true
-	disarm := c.disarm
-	c.mu.Unlock()
-	if disarm != nil {
-		disarm()
+	if c.state.Load() == lazy && c.parent.Err() != nil {
+		c.arm() // the parent's end came first, so its error and its cause stand
+	}
+	if !c.state.CompareAndSwap(lazy, cancelled) && c.state.Load() == armed {
+		c.disarm()
 	}
 }
 
 // Deadline returns the earlier of its own deadline and its parent's.
 func (c *Context) Deadline() (time.Time, bool) {
-	own := c.base.Add(c.timeout)
-	if d, ok := c.parent.Deadline(); ok && d.Before(own) {
-		return d, true
+	d, ok := c.parent.Deadline()
+	if own := c.base.Add(c.timeout); c.timed && (!ok || own.Before(d)) {
+		return own, true
 	}
-	return own, true
+	return d, ok
 }
 
 // Done arms the context.
 func (c *Context) Done() <-chan struct{} { return c.arm().Done() }
 
-// Err arms the context only if it has ended.
+// Err arms the context only if its parent or its deadline has ended it.
 func (c *Context) Err() error {
-	c.mu.Lock()
-	lazy := c.armed == nil && !c.cancelled
-	c.mu.Unlock()
-	if lazy && c.inTime() {
+	switch state := c.state.Load(); {
+	case state == armed:
+		return c.actual.Err()
+	case state == cancelled:
+		return context.Canceled
+	case c.parent.Err() == nil && (!c.timed || c.beforeDeadline()):
 		return nil
+	default:
+		return c.arm().Err()
 	}
-	return c.arm().Err()
 }
 
-// Value asks the real context if there is one, since that is how context.Cause
-// and derived contexts find it.
+// Value asks the real context once there is one or c has ended, since that is
+// how context.Cause and derived contexts find it.
 func (c *Context) Value(key any) any {
-	c.mu.Lock()
-	from := c.armed
-	c.mu.Unlock()
-	if from == nil {
-		from = c.parent
+	if c.state.Load() == lazy {
+		return c.parent.Value(key)
 	}
-	return from.Value(key)
+	return c.arm().Value(key)
 }
 
-func (c *Context) inTime() bool { return c.parent.Err() == nil && time.Since(c.base) < c.timeout }
+func (c *Context) beforeDeadline() bool { return time.Since(c.base) < c.timeout }
 
 func (c *Context) arm() context.Context {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch {
-	case c.armed != nil:
-	case c.cancelled: // whatever has happened to the parent and the clock since
-		c.armed, c.disarm = context.WithCancel(context.WithoutCancel(c.parent))
-		c.disarm()
-	default:
-		c.armed, c.disarm = context.WithDeadline(c.parent, c.base.Add(c.timeout))
+	if c.state.Load() != armed {
+		c.armOnce()
 	}
-	return c.armed
+	return c.actual
+}
+
+func (c *Context) armOnce() {
+	c.arming.Lock()
+	defer c.arming.Unlock()
+	if c.state.Load() == lazy {
+		if c.timed {
+			c.actual, c.disarm = context.WithDeadline(c.parent, c.base.Add(c.timeout))
+		} else {
+			c.actual, c.disarm = context.WithCancel(c.parent)
+		}
+		if !c.state.CompareAndSwap(lazy, armed) {
+			c.disarm() // Cancel came meanwhile
+		}
+	}
+	if c.state.Load() == cancelled { // whatever has happened to the parent and the clock since
+		c.actual, c.disarm = context.WithCancel(context.WithoutCancel(c.parent))
+		c.disarm()
+		c.state.Store(armed)
+	}
 }

@@ -3,7 +3,9 @@ package lazyctx_test
 import (
 	"context"
 	"errors"
+	"io"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -27,7 +29,7 @@ func isDone(ctx context.Context) bool {
 	}
 }
 
-func TestAnswersAsContextWithTimeoutDoes(t *testing.T) {
+func TestAnswersAsPackageContextDoes(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
 			ticks := func(name string) time.Duration { return time.Duration(rapid.IntRange(0, 9).Draw(t, name)) }
@@ -39,9 +41,15 @@ func TestAnswersAsContextWithTimeoutDoes(t *testing.T) {
 
 			plain := lazyctx.WithTimeout(parent, d)
 			got, cancelGot := context.Context(plain), plain.Cancel
-			if rapid.Bool().Draw(t, "reusable") {
+			switch rapid.SampledFrom([]string{"timeout", "reusable", "cancel"}).Draw(t, "kind") {
+			case "reusable":
 				r := new(lazyctx.Reusable).Begin(parent, time.Now().Add(-5), d+5)
 				got, cancelGot = r, func() { r.Value(key{}); r.End() }
+			case "cancel":
+				plain = lazyctx.WithCancel(lazyctx.WithCancel(parent))
+				got, cancelGot = plain, plain.Cancel
+				want, cancelWant = context.WithCancel(parent)
+				defer cancelWant()
 			}
 			defer cancelGot()
 
@@ -72,6 +80,41 @@ func TestAnswersAsContextWithTimeoutDoes(t *testing.T) {
 			})
 		})
 	})
+}
+
+func TestTheFirstEndStandsThoughNobodyLooked(t *testing.T) {
+	for _, parentFirst := range []bool{true, false} {
+		parent, stop := context.WithCancelCause(t.Context())
+		c, want := lazyctx.WithCancel(parent), context.Canceled
+		if parentFirst {
+			want = io.EOF
+			stop(io.EOF)
+		}
+		c.Cancel()
+		stop(io.EOF)
+		if got := context.Cause(c); !errors.Is(got, want) {
+			t.Errorf("parent first: %v: the cause is %v, want %v", parentFirst, got, want)
+		}
+	}
+}
+
+func TestACancelThatRacesDoneClosesIt(t *testing.T) {
+	for range 20_000 {
+		c := lazyctx.WithCancel(t.Context())
+		var canceller sync.WaitGroup
+		var ready atomic.Bool
+		canceller.Go(func() { ready.Store(true); c.Cancel() })
+		for range 10_000 { // so that the two calls meet
+			if ready.Load() {
+				break
+			}
+		}
+		done := c.Done()
+		canceller.Wait()
+		if c.Done() != done || !isDone(c) || c.Err() == nil {
+			t.Fatal("the cancel was lost")
+		}
+	}
 }
 
 func TestCancelReachesADerivedContextAtOnce(t *testing.T) {

@@ -31,7 +31,7 @@ func (r *Reusable) Begin(parent context.Context, base time.Time, d time.Duration
 	if r == nil {
 		r = new(Reusable)
 	}
-	r.c.parent, r.c.base, r.c.timeout = parent, base, d
+	r.c.parent, r.c.base, r.c.timeout, r.c.timed = parent, base, d, true
 	r.phase.Store(untouched)
 	return r
 }
@@ -50,7 +50,9 @@ func (r *Reusable) touch() *Context {
 	for {
 		phase := r.phase.Load()
 		if phase == between {
-			return &Context{parent: context.Background(), cancelled: true}
+			c := WithCancel(context.Background())
+			c.Cancel()
+			return c
 		}
 		if phase == touched || r.phase.CompareAndSwap(phase, touched) {
 			return &r.c
@@ -61,7 +63,7 @@ func (r *Reusable) touch() *Context {
 // Err is [Context.Err].
 func (r *Reusable) Err() error {
 	if r.phase.CompareAndSwap(untouched, peeking) {
-		inTime := r.c.inTime()
+		inTime := r.c.parent.Err() == nil && r.c.beforeDeadline()
 		if r.phase.CompareAndSwap(peeking, untouched) && inTime {
 			return nil
 		}
