@@ -198,6 +198,34 @@ func BenchmarkPipeline(b *testing.B) {
 	})
 }
 
+// BenchmarkForEachSeqFloor times the switches that any other source adds. No more
+// than limit items may be taken ahead, so after that many the source's goroutine
+// must give way to a worker's, and get its turn back.
+func BenchmarkForEachSeqFloor(b *testing.B) {
+	for _, limit := range []int{4, 16} {
+		b.Run(fmt.Sprint("limit=", limit), func(b *testing.B) {
+			var taken, done atomic.Int64
+			filled, drained := make(chan struct{}), make(chan struct{})
+			defer close(filled)
+			go func() {
+				for range filled {
+					for range limit {
+						done.Add(1)
+					}
+					drained <- struct{}{}
+				}
+			}()
+			for range (b.N + limit - 1) / limit {
+				for range limit {
+					taken.Add(1)
+				}
+				filled <- struct{}{}
+				<-drained
+			}
+		})
+	}
+}
+
 // BenchmarkForEachFloor times what no item can do without: claiming it, and a
 // look at the context.
 func BenchmarkForEachFloor(b *testing.B) {

@@ -3,6 +3,8 @@ package dispatcher
 import (
 	"context"
 	"sync"
+
+	"github.com/sluice/sluice/internal/lazyctx"
 )
 
 // This file schedules one run of a Map or a ForEach. A feeder ranges over the
@@ -34,6 +36,11 @@ const (
 
 	// maxIdle bounds the workers that a long-lived stream keeps after a burst.
 	maxIdle = 1024
+
+	// longRun is the item at which a run arms its lazy contexts, by asking for
+	// Done. That takes time once, but until then each call of Err is passed on
+	// through every later stage.
+	longRun = 64
 )
 
 type input[T any] struct {
@@ -44,12 +51,10 @@ type input[T any] struct {
 type engine[T, R any] struct {
 	stage[T, R]
 
-	parent       context.Context // the caller's
-	ctx          context.Context // the tasks': an abort ends it
-	intake       link            // the source's, if there is a feeder: a drain ends it too
-	cancelTasks  context.CancelFunc
-	cancelIntake context.CancelFunc
-	goroutines   sync.WaitGroup
+	parent     context.Context  // the caller's
+	ctx        *lazyctx.Context // the tasks': an abort ends it
+	intake     link             // the source's, if there is a feeder: a drain ends it too
+	goroutines sync.WaitGroup
 
 	slice cursor[T] // empty if there is a feeder
 
@@ -61,6 +66,7 @@ type engine[T, R any] struct {
 	waking     int            // workers started or signalled, and not yet at the lock
 	idle       int            // workers waiting for a signal
 	closed     bool           // ask the input for nothing more
+	aborted    bool           // deliver nothing more
 	feeding    bool           // there is a feeder, and it has yet to unwind the input
 
 	// How the run ends: see failure.go.
@@ -87,26 +93,43 @@ func (s *sleeper) sleep(l sync.Locker) {
 }
 
 func newEngine[T, R any](ctx context.Context, in Stream[T], s stage[T, R], out *outbox[R]) *engine[T, R] {
-	e := &engine[T, R]{stage: s, parent: ctx, out: out, cancelIntake: nothing}
+	e := &engine[T, R]{stage: s, parent: ctx, ctx: lazyctx.WithCancel(ctx), out: out}
 	e.workers.L = e
-	e.ctx, e.cancelTasks = context.WithCancel(ctx)
 	if e.feeding = !e.slice.load(in); e.feeding {
-		e.intake.Context, e.cancelIntake = context.WithCancel(ctx)
-		e.intake.reader = e
+		e.intake = link{lazyctx.WithCancel(ctx), e}
 	}
 	return e
 }
 
-func nothing() {}
+func (e *engine[T, R]) armContexts() {
+	e.ctx.Done()
+	if e.intake.Context != nil {
+		e.intake.Done()
+	}
+}
 
 // cancel ends the contexts of the tasks and of the source.
 func (e *engine[T, R]) cancel() {
-	e.cancelTasks()
+	e.ctx.Cancel()
 	e.cancelIntake()
 }
 
-// Lock takes the lock.
-func (e *engine[T, R]) Lock() { e.mu.Lock() }
+func (e *engine[T, R]) cancelIntake() {
+	if ctx, ok := e.intake.Context.(*lazyctx.Context); ok {
+		ctx.Cancel()
+	}
+}
+
+// Lock takes the lock, and notes an abort. The context is asked first, since the
+// answer may come from the caller's own code.
+func (e *engine[T, R]) Lock() {
+	aborted := e.ctx.Err() != nil
+	e.mu.Lock()
+	if aborted {
+		e.aborted = true
+		e.closeLocked()
+	}
+}
 
 // Unlock drops the lock and then wakes whoever can go on, so that none of them
 // wakes only to block on it.
@@ -116,7 +139,7 @@ func (e *engine[T, R]) Unlock() {
 	if consumer {
 		e.consumer.asleep = false
 	}
-	feeder := e.feeder.asleep && e.canFeedLocked()
+	feeder := e.feeder.asleep && e.worthFeedingLocked()
 	if feeder {
 		e.feeder.asleep = false
 	}
@@ -190,6 +213,13 @@ func (e *engine[T, R]) exhaustedLocked() bool { return !e.feeding && e.slice.lef
 
 // canFeedLocked reports whether the feeder has room for an item, or is to stop.
 func (e *engine[T, R]) canFeedLocked() bool { return e.closed || e.roomLocked() > 0 }
+
+// worthFeedingLocked reports whether to wake the feeder. Until the queue is down
+// to the size of the room, workers have enough to start, and each that starts
+// an item asks again. Waking it for every slot would cost a switch an item.
+func (e *engine[T, R]) worthFeedingLocked() bool {
+	return e.closed || e.roomLocked() >= max(e.queue.len, 1)
+}
 
 // canDeliverLocked reports whether the consumer has an outcome, or is at the end.
 func (e *engine[T, R]) canDeliverLocked() bool {

@@ -31,7 +31,7 @@ func (e *engine[T, R]) take(in input[T], err error) bool {
 	if err != nil && !e.inputFailed(err) {
 		return false
 	}
-	e.Lock()
+	e.mu.Lock() // the source's context, asked below, tells of an abort
 	if err != nil {
 		e.out.passOn(in.index, err)
 	} else {

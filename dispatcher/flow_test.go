@@ -250,12 +250,23 @@ func TestAnItemAllocatesNothing(t *testing.T) {
 }
 
 // This also fails if ForEach does not recognize the slice, and starts a feeder.
-func TestAShortSliceTakesFewAllocations(t *testing.T) {
+func TestAShortStreamTakesFewAllocations(t *testing.T) {
 	type item struct{ Name string }
-	ctx, in := t.Context(), dispatcher.FromSlice([]*item{{"only"}})
+	items := []*item{{"only"}}
+	ctx, slice, seq := t.Context(), dispatcher.FromSlice(items), dispatcher.FromSeq(slices.Values(items))
 	task := func(context.Context, *item) error { return nil }
-	if allocs := testing.AllocsPerRun(100, func() { _ = dispatcher.ForEach(ctx, in, 8, task) }); allocs > 6 {
-		t.Errorf("%v allocations, want at most 6", allocs)
+	mapped := dispatcher.Map(slice, 8, func(context.Context, *item) (int, error) { return 0, nil })
+	for name, c := range map[string]struct {
+		most float64
+		run  func()
+	}{
+		"ForEach of a slice":    {5, func() { _ = dispatcher.ForEach(ctx, slice, 8, task) }},
+		"ForEach of a sequence": {10, func() { _ = dispatcher.ForEach(ctx, seq, 8, task) }},
+		"Collect of a Map":      {15, func() { _, _ = dispatcher.Collect(ctx, mapped) }},
+	} {
+		if allocs := testing.AllocsPerRun(100, c.run); allocs > c.most {
+			t.Errorf("%s: %v allocations, want at most %v", name, allocs, c.most)
+		}
 	}
 }
 

@@ -49,7 +49,7 @@ func (e *engine[T, R]) runMap(in Stream[T], yield func(R, error) bool) (more boo
 		for !e.canDeliverLocked() {
 			e.consumer.sleep(e)
 		}
-		if e.out.undelivered == 0 || e.ctx.Err() != nil {
+		if e.out.undelivered == 0 || e.aborted {
 			e.Unlock()
 			return true
 		}

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -226,4 +227,44 @@ func TestASourcesDeferredCallsMayWaitForItsContextHoweverTheLoopIsLeft(t *testin
 			consumer.Wait()
 		}
 	})
+}
+
+// A run's contexts are lazy at first and real later, and must answer alike.
+func TestTasksAndSourcesSeeTheCallersDeadlineAndCauseEarlyAndLate(t *testing.T) {
+	for _, at := range []int{0, 1000} {
+		for name, wait := range map[string]func(context.Context){
+			"on Done":  func(ctx context.Context) { <-ctx.Done() },
+			"sleeping": func(context.Context) { time.Sleep(time.Hour) },
+		} {
+			synctest.Test(t, func(t *testing.T) {
+				ctx, cancel := context.WithTimeoutCause(t.Context(), time.Second, errInput)
+				defer cancel()
+				var looked atomic.Int64
+				look := func(ctx context.Context) {
+					deadline, _ := ctx.Deadline()
+					equal(t, name+": time left", time.Until(deadline), time.Second)
+					wait(ctx)
+					equal(t, name+": error", ctx.Err(), context.DeadlineExceeded)
+					equal(t, name+": cause", context.Cause(ctx), errInput)
+					looked.Add(1)
+				}
+				in := source(func(ctx context.Context, yield func(int, error) bool) {
+					for n := range at + 1 {
+						if !yield(n, nil) {
+							return
+						}
+					}
+					look(ctx)
+				})
+				_, err := dispatcher.Collect(ctx, dispatcher.Map(in, 4, func(ctx context.Context, n int) (int, error) {
+					if n == at {
+						look(ctx)
+					}
+					return n, nil
+				}))
+				equal(t, "error", err, context.DeadlineExceeded)
+				equal(t, "looks", looked.Load(), 2)
+			})
+		}
+	}
 }

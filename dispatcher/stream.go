@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"iter"
+
+	"github.com/sluice/sluice/internal/lazyctx"
 )
 
 // A Stream is a lazy sequence of items and errors. It does nothing until it is
@@ -30,38 +32,49 @@ func (s Stream[T]) All(ctx context.Context) iter.Seq2[T, error] {
 // forward yields the elements of s until they run out or ctx ends. It reports
 // whether the consumer has yet to be told of the latter.
 func (s Stream[T]) forward(ctx context.Context, yield func(T, error) bool) (untold bool) {
-	inner, cancel := context.WithCancel(ctx)
-	inBody := false
+	r := &relay[T]{outer: ctx, inner: lazyctx.WithCancel(ctx), yield: yield, untold: true}
 	defer func() {
-		cancel()
-		if inBody {
+		r.inner.Cancel()
+		if r.inBody {
 			return
 		}
 		if p := asPanicError(recover()); p != nil {
 			panic(p)
 		}
 	}()
-	// The source's deferred calls may wait for its context, so that must end
-	// before they run, even if the loop body panics or calls Goexit.
-	untold = true
-	pass := func(item T, err error) (more bool) {
-		defer func() {
-			if !more {
-				cancel()
-			}
-		}()
-		told := err != nil && reportsEnd(ctx, err)
-		inBody = true
-		untold = yield(item, err) && !told
-		inBody = false
-		return untold && ctx.Err() == nil
-	}
-	for item, err := range s(inner) {
-		if !pass(item, err) {
+	for item, err := range s(r.inner) {
+		if !r.pass(item, err) {
 			break
 		}
 	}
-	return untold
+	return r.untold
+}
+
+// A relay stands between a source and the body of the loop that reads it.
+type relay[T any] struct {
+	outer          context.Context  // the loop's
+	inner          *lazyctx.Context // the source's
+	yield          func(T, error) bool
+	passed         int
+	inBody, untold bool
+}
+
+func (r *relay[T]) pass(item T, err error) (more bool) {
+	// The source's deferred calls may wait for its context, so that must end
+	// before they run, even if the loop body panics or calls Goexit.
+	defer func() {
+		if !more {
+			r.inner.Cancel()
+		}
+	}()
+	if r.passed++; r.passed == longRun {
+		r.inner.Done()
+	}
+	told := err != nil && reportsEnd(r.outer, err)
+	r.inBody = true
+	r.untold = r.yield(item, err) && !told
+	r.inBody = false
+	return r.untold && r.outer.Err() == nil
 }
 
 // reportsEnd reports whether err tells the consumer that ctx has ended. An
@@ -80,14 +93,17 @@ func yieldErr[T any](yield func(T, error) bool, err error) bool {
 // Collect returns the items of in that come before its first error, and that
 // error. It stops the stream there.
 func Collect[T any](ctx context.Context, in Stream[T]) ([]T, error) {
-	var items []T
-	for item, err := range in.All(ctx) {
-		if err != nil {
-			return items, err
-		}
-		items = append(items, item)
+	var got struct { // one allocation, where a range loop's variables take one each
+		items []T
+		err   error
 	}
-	return items, nil
+	in.All(ctx)(func(item T, err error) bool {
+		if got.err = err; err == nil {
+			got.items = append(got.items, item)
+		}
+		return err == nil
+	})
+	return got.items, got.err
 }
 
 // FromSeq returns a stream of the values of seq. A sequence cannot see the

@@ -50,6 +50,9 @@ func (e *engine[T, R]) work(orphan *job[T, R]) {
 	// One turn at the lock hands a job in and fetches the next.
 	for e.fetchLocked(&j) {
 		e.Unlock()
+		if j.index == longRun {
+			e.armContexts()
+		}
 		e.perform(&j)
 		e.keepSlot(&j)
 		e.Lock()
@@ -64,9 +67,6 @@ func (e *engine[T, R]) work(orphan *job[T, R]) {
 func (e *engine[T, R]) fetchLocked(j *job[T, R]) bool {
 	*j = job[T, R]{} // an idle worker must not keep its last item alive
 	for {
-		if e.ctx.Err() != nil {
-			e.closeLocked()
-		}
 		switch {
 		case e.queue.len > 0:
 			j.input = e.queue.pop()
