@@ -95,6 +95,8 @@ func BenchmarkBucketCall(b *testing.B) {
 	}{
 		{"call=New/impl=sluice", func() { ours = tokenbucket.New(1e9, 1e6) }},
 		{"call=New/impl=xtime", func() { theirs = rate.NewLimiter(1e9, 1e6) }},
+		{"call=NewThenAllow/impl=sluice", func() { ours = tokenbucket.New(1e9, 1e6); ours.Allow() }},
+		{"call=NewThenAllow/impl=xtime", func() { theirs = rate.NewLimiter(1e9, 1e6); theirs.Allow() }},
 		{"call=Stats/impl=sluice", func() { ours.Stats() }},
 		{"call=Stats/impl=xtime", func() { theirs.Tokens() }},
 		{"call=Charge/impl=sluice", func() { ours.Charge(1) }},
@@ -143,15 +145,19 @@ func BenchmarkBucketIO(b *testing.B) {
 	}
 }
 
-func BenchmarkKeyedAllow(b *testing.B) {
+func BenchmarkKeyedAllow(b *testing.B) { keyedLimiters(b, workload.RateKeyed) }
+
+func BenchmarkKeyedRefuse(b *testing.B) { keyedLimiters(b, workload.RateKeyedRefusals) }
+
+func keyedLimiters(b *testing.B, run func(*testing.B, string, workload.OpenKeyed)) {
 	hourly := rate.Every(time.Hour)
-	workload.RateKeyed(b, "sluice", func(_ *testing.B, burst int) func(string) bool {
+	run(b, "sluice", func(_ *testing.B, burst int) func(string) bool {
 		return tokenbucket.NewKeyed[string](hourly, burst).Allow
 	})
-	workload.RateKeyed(b, "sluicefunc", func(_ *testing.B, burst int) func(string) bool {
+	run(b, "sluicefunc", func(_ *testing.B, burst int) func(string) bool {
 		return tokenbucket.NewKeyedFunc(func(string) (rate.Limit, int) { return hourly, burst }).Allow
 	})
-	workload.RateKeyed(b, "xtime", func(_ *testing.B, burst int) func(string) bool {
+	run(b, "xtime", func(_ *testing.B, burst int) func(string) bool {
 		var mu sync.Mutex
 		limiters := map[string]*rate.Limiter{}
 		return func(key string) bool {
@@ -198,5 +204,17 @@ func BenchmarkBucketStats(b *testing.B) {
 	b.Run("others=64/impl=xtime", func(b *testing.B) {
 		limiter := rate.NewLimiter(10_000, 1)
 		workload.UnderLoad(b, 64, limiter.Wait, func() { limiter.Tokens() })
+	})
+}
+
+// BenchmarkBucketPaused times refusals in a pause, which no peer has.
+func BenchmarkBucketPaused(b *testing.B) {
+	workload.RateAllow(b, "sluice", func(c workload.RateCase) func() bool {
+		if c.Admits {
+			return nil
+		}
+		bucket := tokenbucket.New(rate.Limit(c.Rate), c.Burst)
+		bucket.PauseFor(time.Hour)
+		return bucket.Allow
 	})
 }

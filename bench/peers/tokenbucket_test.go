@@ -62,8 +62,10 @@ func BenchmarkBucketPace(b *testing.B) {
 	})
 }
 
-func BenchmarkKeyedAllow(b *testing.B) {
-	workload.RateKeyed(b, "golimiter", func(b *testing.B, burst int) func(string) bool {
-		return goLimiter(b, burst, time.Hour)
-	})
+func hourlyGoLimiter(b *testing.B, burst int) func(string) bool {
+	return goLimiter(b, burst, time.Hour)
 }
+
+func BenchmarkKeyedAllow(b *testing.B) { workload.RateKeyed(b, "golimiter", hourlyGoLimiter) }
+
+func BenchmarkKeyedRefuse(b *testing.B) { workload.RateKeyedRefusals(b, "golimiter", hourlyGoLimiter) }

@@ -43,10 +43,33 @@ func RateAllow(b *testing.B, impl string, open func(RateCase) func() bool) {
 	}
 }
 
+// OpenKeyed makes a limiter whose keys earn a token an hour and hold burst, and
+// returns its call that asks for one token.
+type OpenKeyed func(b *testing.B, burst int) func(key string) bool
+
+// RateKeyedRefusals times the calls of one client who is over its limit.
+func RateKeyedRefusals(b *testing.B, impl string, open OpenKeyed) {
+	for _, goroutines := range []int{1, 64} {
+		b.Run(fmt.Sprintf("goroutines=%d/impl=%s", goroutines, impl), func(b *testing.B) {
+			const key = "10.0.0.1"
+			allow := open(b, 1)
+			allow(key)
+			Parallel(b, goroutines, func(_, n int) {
+				for range n {
+					if allow(key) {
+						b.Errorf("%s was admitted", key)
+						return
+					}
+				}
+			})
+		})
+	}
+}
+
 // RateKeyed times a call that asks for one token of a string key, drawn in a
-// shuffled order, and reports the memory of a key apart from its own bytes. Each
-// key earns a token an hour and holds burst, so that all stay live and admit.
-func RateKeyed(b *testing.B, impl string, open func(b *testing.B, burst int) func(string) bool) {
+// shuffled order, and reports the memory of a key apart from its own bytes. All
+// the keys stay live and admit.
+func RateKeyed(b *testing.B, impl string, open OpenKeyed) {
 	for _, size := range []int{1000, 1_000_000} {
 		for _, goroutines := range []int{1, 64} {
 			var (
