@@ -88,15 +88,21 @@ func BenchmarkBucketCancel(b *testing.B) {
 
 func BenchmarkBucketCall(b *testing.B) {
 	ours, theirs := tokenbucket.New(1e9, 1e6), rate.NewLimiter(1e9, 1e6)
-	var flip rate.Limit
+	ours.Allow() // an unused bucket has less to do
+	theirs.Allow()
+	var (
+		flip      rate.Limit
+		oursNew   *tokenbucket.Bucket
+		theirsNew *rate.Limiter
+	)
 	for _, c := range []struct {
 		name string
 		call func()
 	}{
-		{"call=New/impl=sluice", func() { ours = tokenbucket.New(1e9, 1e6) }},
-		{"call=New/impl=xtime", func() { theirs = rate.NewLimiter(1e9, 1e6) }},
-		{"call=NewThenAllow/impl=sluice", func() { ours = tokenbucket.New(1e9, 1e6); ours.Allow() }},
-		{"call=NewThenAllow/impl=xtime", func() { theirs = rate.NewLimiter(1e9, 1e6); theirs.Allow() }},
+		{"call=New/impl=sluice", func() { oursNew = tokenbucket.New(1e9, 1e6) }},
+		{"call=New/impl=xtime", func() { theirsNew = rate.NewLimiter(1e9, 1e6) }},
+		{"call=NewThenAllow/impl=sluice", func() { oursNew = tokenbucket.New(1e9, 1e6); oursNew.Allow() }},
+		{"call=NewThenAllow/impl=xtime", func() { theirsNew = rate.NewLimiter(1e9, 1e6); theirsNew.Allow() }},
 		{"call=Stats/impl=sluice", func() { ours.Stats() }},
 		{"call=Stats/impl=xtime", func() { theirs.Tokens() }},
 		{"call=Charge/impl=sluice", func() { ours.Charge(1) }},

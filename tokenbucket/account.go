@@ -6,47 +6,58 @@ import (
 	"github.com/sluice/sluice/internal/waitq"
 )
 
-// An account is the bucket of one key, guarded by its shard's lock. It is a bare
-// level until somebody has to wait. From then until the key is forgotten, a whole
-// Bucket stands in for it, whose lock is taken after the shard's.
+// An account is the bucket of one key, as the holder of its shard's lock sees it.
+// It is a bare level until somebody has to wait. From then until the key is
+// forgotten, a whole Bucket stands in for it, whose lock is taken after the shard's.
 //
-// The methods expect that the level has been advanced to now.
+// The methods that change it expect that the level has been advanced to now.
 type account struct {
-	level level // unused once there is a bucket
-	*terms
-	askAt time.Duration // when to ask for the key's limit again
+	plan   *plan
+	level  level // unused once there is a bucket
+	bucket *standIn
 }
 
-// terms are shared among the accounts that have the same plan and no bucket.
-type terms struct {
-	plan   plan
-	bucket *Bucket
+// A standIn grants tokens only under the shard's lock or to its waiters, so that
+// one which is found full can be dropped.
+type standIn struct {
+	Bucket
 	asking bool // whether a timer will ask for the key's limit on behalf of its waiters
+}
+
+// look is [Bucket.look]. It needs no lock on an account that nobody changes.
+func (a *account) look(v *view) bool {
+	if a.bucket != nil {
+		return a.bucket.look(v)
+	}
+	*v = view{plan: a.plan, level: a.level, now: clock()}
+	v.level.advance(v.plan, v.now)
+	return true
 }
 
 func (a *account) tryTake(now time.Duration, n int) Decision {
 	if a.bucket != nil {
 		return a.bucket.TryTake(n)
 	}
-	ok := a.level.spend(&a.plan, now, a.plan.price(n))
-	return a.level.decision(&a.plan, now, n, uint128{}, ok)
+	ok := a.level.spend(a.plan, now, a.plan.price(n))
+	return a.level.decision(a.plan, now, n, uint128{}, ok)
 }
 
 // join is [Bucket.join]. It makes a bucket only for a caller who will queue.
-func (a *account) join(now time.Duration, r request, epoch time.Time, maxWaiters int) (*waitq.Waiter[int], error) {
+func (a *account) join(now time.Duration, r request, maxWaiters int) (*waitq.Waiter[int], error) {
 	if a.bucket == nil {
 		if a.plan.tooLarge(r.n) {
 			return nil, errTooLarge(r.n, a.plan.burst)
 		}
-		if a.level.spend(&a.plan, now, a.plan.price(r.n)) {
+		if a.level.spend(a.plan, now, a.plan.price(r.n)) {
 			return nil, nil
 		}
-		if err := r.refusal(&a.plan, a.level, now, uint128{}, 0, maxWaiters); err != nil {
+		if err := r.refusal(a.plan, a.level, now, uint128{}, 0, maxWaiters); err != nil {
 			return nil, err
 		}
-		b := &Bucket{epoch: epoch, config: config{maxWaiters: maxWaiters}, level: a.level}
+		b := new(standIn)
 		b.lane.Store(newLane(a.plan, now))
-		a.terms = &terms{plan: a.plan, bucket: b}
+		b.desk.Store(&desk{bucket: &b.Bucket, config: config{maxWaiters: maxWaiters}, view: view{level: a.level}})
+		a.bucket = b
 	}
 	return a.bucket.join(r)
 }
@@ -56,7 +67,7 @@ func (a *account) charge(n int) {
 		a.bucket.Charge(n)
 		return
 	}
-	a.level.charge(&a.plan, n)
+	a.level.charge(a.plan, n)
 }
 
 func (a *account) refund(n int) {
@@ -64,7 +75,7 @@ func (a *account) refund(n int) {
 		a.bucket.Refund(n)
 		return
 	}
-	a.level.refund(&a.plan, n)
+	a.level.refund(a.plan, n)
 }
 
 func (a *account) pause(now, d time.Duration) {
@@ -72,39 +83,36 @@ func (a *account) pause(now, d time.Duration) {
 		a.bucket.PauseFor(d)
 		return
 	}
-	a.level.pause(&a.plan, now, d)
+	a.level.pause(a.plan, now, d)
 }
 
-// setTerms moves the account to the shared terms t.
-func (a *account) setTerms(now time.Duration, t *terms) {
+func (a *account) setPlan(now time.Duration, p *plan) {
 	switch {
-	case a.fullAt(now) <= now:
+	case a.fullAt() <= now:
 		// It might as well have been forgotten, and so starts afresh.
-		a.level, a.terms = level{at: now}, t
+		a.level, a.bucket = level{at: now}, nil
 	case a.bucket != nil:
-		a.plan = t.plan
-		a.bucket.SetRate(t.plan.rate, t.plan.burst)
+		a.bucket.SetRate(p.rate, p.burst)
 	default:
-		a.level.convert(&a.plan, &t.plan)
-		a.terms = t
+		a.level.convert(a.plan, p)
 	}
+	a.plan = p
 }
 
 // fullAt returns a time before which the account will not be full, short of a
-// refund or a new plan. If that is no later than now, it is full and has no
-// waiters. The level need not have been advanced.
-func (a *account) fullAt(now time.Duration) time.Duration {
-	b := a.bucket
-	if b == nil {
-		return a.level.fullAt(&a.plan)
+// refund or a new plan. If that had come before the call, the account is full and
+// has no waiters. The level need not have been advanced.
+func (a *account) fullAt() time.Duration {
+	if a.bucket == nil {
+		return a.level.fullAt(a.plan)
 	}
-	p := b.lock()
-	defer b.unlock()
+	d := a.bucket.lock()
+	defer d.unlock()
 	switch {
-	case b.level.full(b.now): // and so lock has served everyone
-		return now
-	case !b.credit.isZero(): // which may yet pay off a debt
-		return b.now + 1
+	case d.level.full(d.now): // and so lock has served everyone
+		return 0
+	case !d.credit.isZero(): // which may yet pay off a debt
+		return d.now + 1
 	}
-	return b.level.fullAt(p)
+	return d.level.fullAt(d.plan)
 }

@@ -14,21 +14,13 @@ import (
 // A Bucket grants tokens at a bounded rate. Make one with [New]. Its methods are
 // safe for concurrent use, and panic if given a negative number of tokens.
 type Bucket struct {
-	lane  atomic.Pointer[lane] // replaced only under the lock; holds the plan
-	epoch time.Time
-	config
+	// Both are made on first need, since a program may have a bucket for each
+	// connection, and few of those ever see a waiter.
+	lane atomic.Pointer[lane] // holds the plan; replaced only under the desk's lock
+	desk atomic.Pointer[desk]
 
-	// q's lock guards the fields below it. Take it with lock, which also shuts
-	// the lane.
-	q        waitq.Queue[int]
-	now      time.Duration // as read by lock
-	level    level         // while the lane is shut
-	queued   uint128       // the tokens that the waiters want
-	credit   uint128       // from a late timer
-	lapsesAt time.Duration // of the credit
-	ring     func()        // what the alarm calls; kept so that waiting allocates nothing
-
-	rejected atomic.Int64
+	firstRate  rate.Limit
+	firstBurst int
 }
 
 var _ sluice.Pacer = (*Bucket)(nil)
@@ -65,23 +57,55 @@ type Stats struct {
 // except in a pause. At rate 0 it earns nothing. New panics if r is negative or
 // NaN, or if burst is negative.
 func New(r rate.Limit, burst int, opts ...Option) *Bucket {
-	b := &Bucket{epoch: time.Now()}
-	b.apply(opts)
-	if b.maxKeys != 0 {
-		panic("tokenbucket: WithMaxKeys applies only to a Keyed")
+	mustBeValid(r, burst)
+	b := &Bucket{firstRate: min(r, rate.Inf), firstBurst: burst}
+	if len(opts) > 0 {
+		d := &desk{bucket: b}
+		if d.apply(opts); d.maxKeys != 0 {
+			panic("tokenbucket: WithMaxKeys applies only to a Keyed")
+		}
+		b.desk.Store(d)
 	}
-	b.lane.Store(newLane(newPlan(r, burst), 0).open(level{}))
 	return b
+}
+
+func (b *Bucket) currentLane() *lane {
+	if l := b.lane.Load(); l != nil {
+		return l
+	}
+	return b.firstLane(clock())
+}
+
+// firstLane ties the bucket to a clock. Until now it was full, and needed none.
+func (b *Bucket) firstLane(now time.Duration) *lane {
+	p := newPlan(b.firstRate, b.firstBurst)
+	l := newLane(&p, now)
+	if full := (level{at: now}); l.fits(full, now) {
+		l.word.Store(l.encode(full))
+	}
+	b.lane.CompareAndSwap(nil, l)
+	return b.lane.Load()
 }
 
 // Allow takes one token if it can do so at once, and reports whether it did. It
 // never overtakes a waiter.
 func (b *Bucket) Allow() bool {
-	_, v := b.lane.Load().take(&b.epoch, 1)
-	if v == undecided {
-		return b.q.Len() == 0 && b.tryTakeSlow(1).OK
+	if b.firstRate != rate.Inf { // else it is likely to need no clock
+		now, l := clock(), b.lane.Load()
+		if l == nil {
+			l = b.firstLane(now)
+		}
+		if v := l.allow(&l.word, now); v != undecided {
+			return v == granted
+		}
+		if d := b.desk.Load(); d != nil && uint64(now) < d.notice.barred.Load() {
+			return false
+		}
 	}
-	return v == granted
+	if _, v := b.currentLane().spend(1); v != undecided {
+		return v == granted
+	}
+	return b.tryTakeSlow(1).OK
 }
 
 // TryTake takes n tokens if it can do so at once, and otherwise none. It never
@@ -91,13 +115,22 @@ func (b *Bucket) Allow() bool {
 // a pause or behind waiters.
 func (b *Bucket) TryTake(n int) Decision {
 	mustNotBeNegative("token count", n)
-	l := b.lane.Load()
-	lack, v := l.take(&b.epoch, n)
+	l := b.currentLane()
+	lack, v := l.spend(n)
 	if v == undecided {
 		return b.tryTakeSlow(n)
 	}
-	lv := level{lack: uint128{lo: lack}}
-	return lv.decision(&l.plan, 0, n, uint128{}, v == granted)
+	return l.decision(lack, n, v)
+}
+
+func (b *Bucket) tryTakeSlow(n int) Decision {
+	if v := (view{}); b.look(&v) && v.refuses(n) {
+		return v.decision(n, false)
+	}
+	d := b.lock()
+	defer d.unlock()
+	ok := d.q.Front() == nil && d.level.spend(d.plan, d.now, d.plan.price(n))
+	return d.decision(n, ok)
 }
 
 // Wait is WaitN(ctx, 1).
@@ -122,15 +155,15 @@ func (b *Bucket) WaitN(ctx context.Context, n int) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if _, v := b.lane.Load().take(&b.epoch, n); v == granted {
+	if _, v := b.currentLane().spend(n); v == granted {
 		return nil
 	}
 	w, err := b.join(newRequest(ctx, n))
 	if w == nil {
 		return err
 	}
-	_, waited, err := b.q.Wait(ctx, w, b.leaveLocked)
-	waitq.Report(b.onWait, waited, err, func() { b.Refund(n) })
+	waited, err := b.await(ctx, w)
+	waitq.Report(b.desk.Load().onWait, waited, err, func() { b.Refund(n) })
 	return err
 }
 
@@ -139,18 +172,22 @@ func (b *Bucket) WaitN(ctx context.Context, n int) error {
 // it grants anything more.
 func (b *Bucket) Charge(n int) {
 	mustNotBeNegative("token count", n)
-	p := b.lock()
-	b.level.charge(p, n)
-	b.unlock()
+	l := b.currentLane()
+	if _, v := l.take(&l.word, n, anyDebt, forever); v == granted {
+		return
+	}
+	d := b.lock()
+	d.level.charge(d.plan, n)
+	d.unlock()
 }
 
 // Refund gives back n tokens, for work that cost less than was taken for it.
 // What would raise the balance above the burst is dropped.
 func (b *Bucket) Refund(n int) {
 	mustNotBeNegative("token count", n)
-	p := b.lock()
-	b.level.refund(p, n)
-	b.unlock()
+	d := b.lock()
+	d.level.refund(d.plan, n)
+	d.unlock()
 }
 
 // SetRate changes the rate and the burst, for those who are waiting too. The
@@ -158,18 +195,19 @@ func (b *Bucket) Refund(n int) {
 // who want more than that fail with [sluice.ErrTooLarge]. It panics as [New] does.
 func (b *Bucket) SetRate(r rate.Limit, burst int) {
 	to := newPlan(r, burst)
-	from := b.lock()
-	defer b.unlock()
+	d := b.lock()
+	defer d.unlock()
+	from := d.plan
 	if to == *from {
 		return
 	}
-	b.level.convert(from, &to)
-	b.credit = uint128{}
-	b.lane.Store(newLane(to, b.now))
+	d.level.convert(from, &to)
+	d.credit = uint128{}
+	d.changeLaneLocked(&to)
 	if !to.unlimited() && (from.unlimited() || to.burst < from.burst) {
-		for w := range b.q.All() {
+		for w := range d.q.All() {
 			if to.tooLarge(w.Value) {
-				b.failLocked(w, errTooLarge(w.Value, burst))
+				d.failLocked(w, errTooLarge(w.Value, burst))
 			}
 		}
 	}
@@ -185,39 +223,42 @@ func (b *Bucket) PauseFor(d time.Duration) {
 	if d <= 0 {
 		return
 	}
-	p := b.lock()
-	b.level.pause(p, b.now, d)
-	b.credit = uint128{}
-	b.unlock()
+	desk := b.lock()
+	desk.level.pause(desk.plan, desk.now, d)
+	desk.credit = uint128{}
+	desk.unlock()
 }
 
 // Resume ends a pause, if there is one. The bucket starts earning again.
 func (b *Bucket) Resume() {
-	b.lock()
-	b.level.resume(b.now)
-	b.unlock()
+	d := b.lock()
+	d.level.resume(d.now)
+	d.unlock()
 }
 
 // Stats returns the bucket's present state and its totals.
 func (b *Bucket) Stats() Stats {
-	l := b.lane.Load()
-	if w := l.word.Load(); w != shut {
-		return b.stats(&l.plan, l.level(w), time.Since(b.epoch), 0)
+	if b.lane.Load() == nil {
+		return Stats{Rate: b.firstRate, Burst: int64(b.firstBurst), Tokens: float64(b.firstBurst)}
 	}
-	p := b.lock()
-	defer b.unlock()
-	return b.stats(p, b.level, b.now, b.q.Len())
-}
-
-func (b *Bucket) stats(p *plan, lv level, now time.Duration, waiting int) Stats {
-	lv.advance(p, now)
+	var v view
+	if !b.look(&v) {
+		d := b.lock()
+		v = d.view
+		d.unlock()
+	}
+	var rejected int64
+	var waitTime time.Duration
+	if d := b.desk.Load(); d != nil {
+		rejected, waitTime = d.rejected.Load(), d.q.WaitTime()
+	}
 	return Stats{
-		Rate:     p.rate,
-		Burst:    int64(p.burst),
-		Tokens:   lv.tokens(p),
-		Paused:   lv.at - now,
-		Waiting:  int64(waiting),
-		Rejected: b.rejected.Load(),
-		WaitTime: b.q.WaitTime(),
+		Rate:     v.plan.rate,
+		Burst:    int64(v.plan.burst),
+		Tokens:   v.level.tokens(v.plan),
+		Paused:   v.level.at - v.now,
+		Waiting:  int64(v.waiting),
+		Rejected: rejected,
+		WaitTime: waitTime,
 	}
 }

@@ -49,10 +49,10 @@ func TestEndedContextWins(t *testing.T) {
 
 		// The waiter has yet to notice when its token comes.
 		c := startN(t, b, 1)
-		p := b.lock()
+		d := b.lock()
 		c.cancel()
-		b.level.refund(p, 1)
-		b.unlock()
+		d.level.refund(d.plan, 1)
+		d.unlock()
 		is(t, c.outcome(), context.Canceled)
 		equal(t, "Allow", b.Allow(), true)
 	})
@@ -341,12 +341,19 @@ func TestCancelRacingGrantAndSetRateLosesNoToken(t *testing.T) {
 func TestHotPathsDoNotAllocate(t *testing.T) {
 	ctx := t.Context()
 	open, empty, slow := New(1e9, 1e6), drained(0, 1), New(20_000, 1)
+	paused := New(1, 1)
+	paused.PauseFor(time.Hour)
 	fixed, slowKeys := NewKeyed[string](1, 1e6), NewKeyed[string](20_000, 1)
+	fixed.PauseFor("paused", time.Hour)
+	fixed.Charge("spent", 1e7)
 	asked := NewKeyedFunc(func(string) (rate.Limit, int) { return 1, 1e6 })
 	r, w, p := NewReader(ctx, strings.NewReader(strings.Repeat("x", 1000)), open), NewWriter(ctx, &sink{}, open), []byte("x")
 	for name, f := range map[string]func(){
 		"admit":         func() { open.Allow(); open.TryTake(2); _ = open.Wait(ctx) },
 		"refuse":        func() { empty.Allow(); empty.TryTake(1) },
+		"paused":        func() { paused.Allow(); paused.TryTake(1); paused.Stats() },
+		"refuse a key":  func() { fixed.Allow("paused"); fixed.Allow("spent"); fixed.TryTake("spent", 1) },
+		"adjust a key":  func() { fixed.Charge("a", 1); fixed.Refund("a", 1) },
 		"adjust":        func() { open.Charge(1); open.Refund(1); open.Stats() },
 		"queue":         func() { slow.PauseFor(50 * time.Microsecond); _ = slow.Wait(ctx) },
 		"keyed":         func() { fixed.Allow("a"); fixed.TryTake("a", 1); _ = fixed.Wait(ctx, "a"); asked.Allow("a") },
@@ -355,4 +362,24 @@ func TestHotPathsDoNotAllocate(t *testing.T) {
 	} {
 		equal(t, name, testing.AllocsPerRun(50, f), 0)
 	}
+}
+
+func TestBucketAllocatesOnlyWhatItNeeds(t *testing.T) {
+	var b *Bucket
+	equal(t, "unused", testing.AllocsPerRun(50, func() { b = New(1, 9); b.Stats() }), 1)
+	equal(t, "used", testing.AllocsPerRun(50, func() { b = New(1, 9); b.Allow(); b.Charge(1); _ = b.Wait(t.Context()) }), 2)
+	equal(t, "SetRate", testing.AllocsPerRun(50, func() { b.SetRate(b.Stats().Rate+1, 9) }), 1)
+}
+
+func TestLimitsMadeOutsideABubbleWorkInsideIt(t *testing.T) {
+	b, k := New(1, 1, WithMaxWaiters(1)), NewKeyed[int](1, 1)
+	equal(t, "Stats", b.Stats(), Stats{Rate: 1, Burst: 1, Tokens: 1})
+	synctest.Test(t, func(t *testing.T) {
+		equal(t, "Allow", b.Allow(), true)
+		equal(t, "wait", timed(func() { is(t, b.Wait(t.Context()), nil) }), time.Second)
+		equal(t, "Allow", k.Allow(1), true)
+		equal(t, "wait", timed(func() { is(t, k.Wait(t.Context(), 1), nil) }), time.Second)
+		time.Sleep(time.Minute)
+		equal(t, "Keys", k.Stats().Keys, 0)
+	})
 }

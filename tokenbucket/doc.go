@@ -31,8 +31,8 @@
 // Rates are [rate.Limit] values, and Allow, Wait and WaitN mean what they do
 // there. There are no reservations: a waiter takes its tokens when it is
 // served, so one who gives up costs nothing, and a new rate reaches those who
-// are waiting. No method takes a time; test with testing/synctest, and use a
-// bucket only in the bubble that made it.
+// are waiting. No method takes a time; test with testing/synctest. A bucket may
+// be made anywhere, but once it is used, it belongs to that bubble or to none.
 //
 // To bound how much work runs at once, use package semaphore. To share a rate
 // among processes, use adapters/redislimit.

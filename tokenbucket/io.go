@@ -36,7 +36,7 @@ type meter struct {
 
 // piece returns how many of n bytes one wait can pay for.
 func (m meter) piece(n int) (int, error) {
-	p := &m.b.lane.Load().plan
+	p := &m.b.currentLane().plan
 	switch {
 	case !p.tooLarge(n):
 		return n, nil
@@ -95,7 +95,7 @@ func (r *reader) Read(p []byte) (int, error) {
 // comes with bytes, as io.ReadFull does, could read without limit. It does not
 // queue behind mere waiters, or a reader would get half a writer's share.
 func (r *reader) ready() error {
-	if _, v := r.b.lane.Load().take(&r.b.epoch, 0); v != granted {
+	if r.b.currentLane().word.Load()&stocked == 0 { // else there is neither
 		if s := r.b.Stats(); s.Tokens < 0 || s.Paused > 0 {
 			return r.b.WaitN(r.ctx, 0)
 		}

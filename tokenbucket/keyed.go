@@ -32,14 +32,15 @@ import (
 // the work that it must pay for is running. They are dropped only for a new key
 // when twice the cap is held. [KeyedStats] counts both kinds of refusal.
 type Keyed[K comparable] struct {
+	tables [shardCount]atomic.Pointer[table[K]] // each replaced under its shard's lock
 	shards *[shardCount]shard[K]
 	seed   maphash.Seed
-	epoch  time.Time
-	fixed  *terms                    // for every key, or else
-	limit  func(K) (rate.Limit, int) // for each
+	limit  func(K) (rate.Limit, int) // nil if the plan is fixed
+	fixed  plan
 	config
 
 	_       [cacheline.Size]byte // keeps what is written off the cache lines of what is read
+	scales  scaleCache
 	sweeper sweeper
 	turn    atomic.Uint32 // the shard that makeRoom tries first
 
@@ -59,7 +60,7 @@ type KeyedStats struct {
 // to burst. It panics if r is negative or NaN, or if burst is negative.
 func NewKeyed[K comparable](r rate.Limit, burst int, opts ...Option) *Keyed[K] {
 	k := newKeyed[K](opts)
-	k.fixed = &terms{plan: newPlan(r, burst)}
+	k.fixed = newPlan(r, burst)
 	return k
 }
 
@@ -83,11 +84,14 @@ func NewKeyedFunc[K comparable](limit func(K) (rate.Limit, int), opts ...Option)
 }
 
 func newKeyed[K comparable](opts []Option) *Keyed[K] {
-	k := &Keyed[K]{shards: new([shardCount]shard[K]), seed: maphash.MakeSeed(), epoch: time.Now()}
+	k := &Keyed[K]{shards: new([shardCount]shard[K]), seed: maphash.MakeSeed()}
 	k.apply(opts)
 	k.maxKeys = cmp.Or(k.maxKeys, defaultMaxKeys)
 	k.sweeper.at.Store(int64(forever))
+	none := new(table[K])
 	for i := range k.shards {
+		k.tables[i].Store(none)
+		k.shards[i].table = &k.tables[i]
 		k.shards[i].due.Store(int64(forever))
 	}
 	return k
@@ -96,19 +100,41 @@ func newKeyed[K comparable](opts []Option) *Keyed[K] {
 // Allow takes one of key's tokens if it can do so at once, and reports whether it
 // did.
 func (k *Keyed[K]) Allow(key K) bool {
-	if v := k.takeIfKnown(key, 1); v != undecided {
-		return v == granted
+	at := k.locate(key)
+	now := clock() // before the row, which is likely to be cold, is touched
+	if r := k.find(at, key); r != nil && now < r.askTime() {
+		if v := r.scale.allow(&r.word, now); v != undecided {
+			return v == granted
+		}
 	}
-	return k.TryTake(key, 1).OK
+	return k.tryTake(at, key, 1).OK
 }
 
 // TryTake takes n of key's tokens if it can do so at once, and otherwise none.
-func (k *Keyed[K]) TryTake(key K, n int) (d Decision) {
+func (k *Keyed[K]) TryTake(key K, n int) Decision {
 	mustNotBeNegative("token count", n)
-	if retry := k.update(key, toTake, func(a *account, now time.Duration) { d = a.tryTake(now, n) }); retry > 0 {
+	return k.tryTake(k.locate(key), key, n)
+}
+
+func (k *Keyed[K]) tryTake(at address, key K, n int) Decision {
+	if r := k.find(at, key); r != nil {
+		if lack, v := r.spend(n); v != undecided {
+			return r.scale.decision(lack, n, v)
+		}
+		if v, a := (view{}), r.aside.Load(); a != nil && a.look(&v) && v.now < r.askTime() && v.refuses(n) {
+			return v.decision(n, false)
+		}
+	}
+	return k.tryTakeSlow(at, key, n)
+}
+
+func (k *Keyed[K]) tryTakeSlow(at address, key K, n int) Decision {
+	v := visit[K]{address: at, key: key}
+	if retry := k.open(&v, toTake); retry > 0 {
 		return Decision{RetryAfter: retry}
 	}
-	return d
+	defer k.unlock(&v)
+	return v.tryTake(v.now, n)
 }
 
 // Wait is WaitN(ctx, key, 1).
@@ -121,32 +147,33 @@ func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if k.takeIfKnown(key, n) == granted {
-		return nil
-	}
-	var (
-		r     = newRequest(ctx, n)
-		b     *Bucket
-		w     *waitq.Waiter[int]
-		err   error
-		ended bool
-	)
-	retry := k.update(key, toTake, func(a *account, now time.Duration) {
-		if waitq.Ended(r.done) { // as it may have while limit ran
-			ended = true
-		} else if w, err = a.join(now, r, k.epoch, k.maxWaiters); w != nil {
-			b = a.bucket
-			k.waiting.Add(1)
-			k.keepAskingLocked(key, a, now)
+	at := k.locate(key)
+	if r := k.find(at, key); r != nil {
+		if _, v := r.spend(n); v == granted {
+			return nil
 		}
-	})
-	switch {
-	case ended:
+	}
+	return k.waitSlow(ctx, at, key, n)
+}
+
+func (k *Keyed[K]) waitSlow(ctx context.Context, at address, key K, n int) error {
+	r, v := newRequest(ctx, n), visit[K]{address: at, key: key}
+	if retry := k.open(&v, toTake); retry > 0 {
+		k.rejected.Add(1)
+		return (&overloadError{why: keysFull, delay: retry, count: int(k.keys.Load())}).withDelay()
+	}
+	if waitq.Ended(r.done) { // as it may have while limit ran
+		k.unlock(&v)
 		return ctx.Err()
-	case w != nil:
-		return k.wait(ctx, key, n, b, w)
-	case retry > 0:
-		err = (&overloadError{why: keysFull, delay: retry, count: int(k.keys.Load())}).withDelay()
+	}
+	w, err := v.join(v.now, r, k.maxWaiters)
+	if w != nil {
+		k.waiting.Add(1)
+		k.keepAskingLocked(&v)
+	}
+	k.unlock(&v)
+	if w != nil {
+		return k.wait(ctx, key, n, v.bucket, w)
 	}
 	if errors.Is(err, sluice.ErrOverloaded) {
 		k.rejected.Add(1)
@@ -154,8 +181,8 @@ func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 	return err
 }
 
-func (k *Keyed[K]) wait(ctx context.Context, key K, n int, b *Bucket, w *waitq.Waiter[int]) error {
-	_, waited, err := b.q.Wait(ctx, w, b.leaveLocked)
+func (k *Keyed[K]) wait(ctx context.Context, key K, n int, b *standIn, w *waitq.Waiter[int]) error {
+	waited, err := b.await(ctx, w)
 	k.waiting.Add(-1)
 	for {
 		total := k.waitTime.Load()
@@ -170,24 +197,37 @@ func (k *Keyed[K]) wait(ctx context.Context, key K, n int, b *Bucket, w *waitq.W
 // Charge takes n of key's tokens whether or not they are there.
 func (k *Keyed[K]) Charge(key K, n int) {
 	mustNotBeNegative("token count", n)
-	k.update(key, toOwe, func(a *account, _ time.Duration) { a.charge(n) })
+	v := visit[K]{address: k.locate(key), key: key}
+	if r := k.find(v.address, key); r != nil {
+		if _, outcome := r.scale.take(&r.word, n, anyDebt, r.askTime()); outcome == granted {
+			return
+		}
+	}
+	if k.open(&v, toOwe) == 0 {
+		v.charge(n)
+		k.unlock(&v)
+	}
 }
 
 // Refund gives back n of key's tokens, up to its burst.
 func (k *Keyed[K]) Refund(key K, n int) {
 	mustNotBeNegative("token count", n)
-	s, hash := k.locate(key)
-	if i, now := k.lock(s, hash, key); i >= 0 { // any other key is full
-		s.rows[i].value.refund(n)
-		k.markLocked(s, i, now)
+	v := visit[K]{address: k.locate(key), key: key}
+	if k.lock(&v); v.held { // any other key is full
+		v.refund(n)
+		v.sooner = true
 	}
-	s.mu.Unlock()
+	k.unlock(&v)
 }
 
 // PauseFor empties key's bucket and grants it nothing for d.
 func (k *Keyed[K]) PauseFor(key K, d time.Duration) {
-	if d > 0 {
-		k.update(key, toOwe, func(a *account, now time.Duration) { a.pause(now, d) })
+	if d <= 0 {
+		return
+	}
+	if v := (visit[K]{address: k.locate(key), key: key}); k.open(&v, toOwe) == 0 {
+		v.pause(v.now, d)
+		k.unlock(&v)
 	}
 }
 

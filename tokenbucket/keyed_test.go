@@ -17,6 +17,8 @@ import (
 	"github.com/sluice/sluice"
 )
 
+func shardOf(k *Keyed[int], key int) *shard[int] { return &k.shards[k.locate(key).shard%shardCount] }
+
 // The larger caps give each shard several pages.
 func TestOnlyLiveKeysKeepANewOneOut(t *testing.T) {
 	for _, maxKeys := range []int{1, 5, 300, 9000} {
@@ -75,18 +77,6 @@ func TestNoRefilledKeyIsOverlookedAmongMany(t *testing.T) {
 			equal(t, "new keys", admitted, perSecond)
 		}
 	})
-}
-
-func TestRowThatMovesTakesItsDueTimeAlong(t *testing.T) {
-	var s shard[int]
-	s.resizeLocked(3*pageSize, 0)
-	for key := range 3 * pageSize { // all in one run, the last page due soonest
-		s.add(1, key, account{level: level{at: time.Duration(10 - key/pageSize)}, terms: &terms{}})
-	}
-	s.rows[0].value.level.at = 0
-	copy(s.pages, []time.Duration{0, 9, 8})
-	s.forgetPageLocked(0, 0, true)
-	equal(t, "due times", [3]time.Duration(s.pages), [3]time.Duration{9, 8, 8})
 }
 
 func TestKeyRefilledByANewPlanGivesUpItsPlace(t *testing.T) {
@@ -208,13 +198,71 @@ func TestIdleKeysAreForgottenOnceFullAndTheirMemoryFreed(t *testing.T) {
 			equal(t, "Keys", k.Stats().Keys, int64(want))
 			rows := 0
 			for i := range k.shards {
-				k.shards[i].mu.Lock()
-				rows += cap(k.shards[i].rows)
-				k.shards[i].mu.Unlock()
+				rows += cap(k.shards[i].rows())
 			}
 			equal(t, "few rows kept", rows <= 4*want, true)
 		}
 		equal(t, "next sweep", k.sweeper.at.Load(), int64(forever))
+	})
+}
+
+func TestKeyTakesAtMost100Bytes(t *testing.T) {
+	heap := func() int {
+		var m runtime.MemStats
+		runtime.GC()
+		runtime.GC() // for what pools and finalizers held
+		runtime.ReadMemStats(&m)
+		return int(m.HeapAlloc)
+	}
+	keys := make([]string, 100_000)
+	for i := range keys {
+		keys[i] = fmt.Sprint(i)
+	}
+	before, k := heap(), NewKeyed[string](0, 1)
+	for i, key := range keys {
+		if k.Allow(key); (i+1)%20_000 == 0 {
+			if each := (heap() - before) / (i + 1); each > 100 {
+				t.Errorf("%d keys take %d bytes each", i+1, each)
+			}
+		}
+	}
+	runtime.KeepAlive(keys)
+	runtime.KeepAlive(k)
+}
+
+func TestKeyThatComesAndGoesKeepsItsRow(t *testing.T) {
+	k := NewKeyed[int](0, 1)
+	equal(t, "allocations", testing.AllocsPerRun(50, func() {
+		equal(t, "Allow", k.Allow(1), true)
+		k.Refund(1, 1)
+		k.forget(shardOf(k, 1), true)
+		equal(t, "Keys", k.Stats().Keys, 0)
+	}), 0)
+}
+
+func TestKeyKeepsItsDebtWhenItsWordRunsOut(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := NewKeyed[int](1e10, 1) // whose word lasts under two minutes
+		for range 100 {
+			for range 61 {
+				k.Charge(1, 1e9)
+			}
+			time.Sleep(6 * time.Second)
+		}
+		equal(t, "TryTake", k.TryTake(1, 1), Decision{RetryAfter: 10 * time.Second})
+		equal(t, "back in a word", k.find(k.locate(1), 1).word.Load() != shut, true)
+	})
+}
+
+func TestSweepsDoNotMakeAFullKeyBeAskedAboutSooner(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		asks := 0
+		k := NewKeyedFunc(func(int) (rate.Limit, int) { asks++; return rate.Inf, 0 })
+		for range 100 {
+			k.Allow(1)
+			time.Sleep(300 * ms)
+		}
+		equal(t, "asks", asks, 25)
 	})
 }
 
@@ -242,6 +290,31 @@ func TestChangedPlanReachesABusyKeyWithinASecond(t *testing.T) {
 			equal(t, "admitted", admitted, want)
 		}
 		equal(t, "asks", asks, 3)
+	})
+}
+
+func TestChangedPlanReachesAKeyThatIsOnlyCharged(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := rate.Limit(0)
+		k := NewKeyedFunc(func(int) (rate.Limit, int) { return r, 9 })
+		k.Charge(1, 8)
+		r = 1
+		time.Sleep(time.Second)
+		k.Charge(1, 1)
+		time.Sleep(3 * time.Second)
+		equal(t, "Remaining", k.TryTake(1, 0).Remaining, 3)
+	})
+}
+
+func TestSweepSparesAKeyThatHasJustRefilled(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := NewKeyed[int](1000, 1)
+		k.Allow(1)
+		k.Allow(2)
+		time.Sleep(sweepEvery - linger/2)
+		k.Allow(2)
+		time.Sleep(linger)
+		equal(t, "Keys", k.Stats().Keys, 1)
 	})
 }
 
@@ -323,31 +396,42 @@ func TestKeysRacingForPlacesKeepTheirLimits(t *testing.T) {
 }
 
 func TestTableFollowsAMap(t *testing.T) {
+	type value struct {
+		scale *scale
+		word  uint64
+	}
 	rapid.Check(t, func(t *rapid.T) {
-		var tab table[uint32, int]
-		model := map[uint32]int{}
+		s := &NewKeyed[uint32](1, 1).shards[0]
+		model, scales := map[uint32]value{}, []*scale{{}, {}}
 		hash := func(key uint32) uint32 { return ^(key % 5 << 29) } // many collisions
 		t.Repeat(map[string]func(*rapid.T){
 			"toggle": func(t *rapid.T) {
 				key := rapid.Uint32Max(20).Draw(t, "key")
-				if i := tab.find(hash(key), key); i >= 0 {
-					tab.remove(i, func(int, int) {})
+				if r, _ := s.rows().find(hash(key), key); r != nil {
+					r.word.Store(shut)
+					s.removeLocked(r)
 					delete(model, key)
-				} else {
-					model[key] = rapid.Int().Draw(t, "value")
-					if tab.crowded() {
-						tab.resize(tab.used + 1)
-					}
-					tab.add(hash(key), key, model[key])
+					return
 				}
+				v := value{scales[rapid.IntRange(0, 1).Draw(t, "scale")], rapid.Uint64().Draw(t, "word")}
+				i := s.addLocked(hash(key), key, v.scale, 0)
+				s.rows()[i].word.Store(v.word)
+				model[key] = v
 			},
-			"shrink": func(*rapid.T) { tab.resize(tab.used) },
+			"shrink": func(*rapid.T) { s.rebuildLocked(rowsFor(s.live), 0) },
 			"": func(t *rapid.T) {
 				for key := range uint32(21) {
 					want, ok := model[key]
-					if i := tab.find(hash(key), key); ok != (i >= 0) || ok && tab.rows[i].value != want {
+					if r, i := s.rows().find(hash(key), key); ok != (r != nil) || ok && want != (value{r.scale, r.word.Load()}) {
 						t.Fatalf("key %d: found row %d, want it present: %v", key, i, ok)
 					}
+				}
+				taken := 0
+				for i := range s.rows() {
+					taken += int(min(s.rows()[i].hash.Load(), 1))
+				}
+				if s.live != len(model) || s.live+s.gone != taken {
+					t.Fatalf("counted %d live and %d gone, with %d keys in %d rows", s.live, s.gone, len(model), taken)
 				}
 			},
 		})

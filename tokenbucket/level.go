@@ -96,6 +96,9 @@ func (l *level) decision(p *plan, now time.Duration, n int, ahead uint128, ok bo
 }
 
 func (l *level) tokens(p *plan) float64 {
+	if capacity := p.capacity(); capacity.hi|l.lack.hi == 0 && capacity.lo|l.lack.lo < 1<<53 { // exact as floats
+		return float64(int64(capacity.lo-l.lack.lo)) / float64(int64(p.cost))
+	}
 	held, debt := l.held(p), l.debt(p)
 	whole, rest := held.plus(debt).divide(p.cost) // one of the two is zero
 	tokens := whole.float64() + float64(rest)/float64(p.cost)
@@ -118,7 +121,9 @@ func (l *level) resume(now time.Duration) { l.at = now }
 
 // convert restates the tokens or the debt in the units of another plan.
 func (l *level) convert(from, to *plan) {
-	held := l.held(from).scale(to.cost, from.cost, 0)
-	debt := l.debt(from).scale(to.cost, from.cost, from.cost-1)
-	l.lack = to.capacity().minus(held).plus(debt).atMost(ceiling())
+	if debt := l.debt(from); debt.isZero() {
+		l.lack = to.capacity().minus(l.held(from).scale(to.cost, from.cost, 0))
+	} else {
+		l.lack = to.capacity().plus(debt.scale(to.cost, from.cost, from.cost-1)).atMost(ceiling())
+	}
 }

@@ -3,7 +3,10 @@ package tokenbucket
 import (
 	"fmt"
 	"hash/maphash"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/sluice/sluice/internal/waitq"
 )
@@ -14,46 +17,79 @@ import (
 
 const askEvery = time.Second
 
-func (k *Keyed[K]) locate(key K) (*shard[K], uint32) {
+// An address is where a key belongs.
+type address struct{ shard, hash uint32 }
+
+func (k *Keyed[K]) locate(key K) address {
 	hash := maphash.Comparable(k.seed, key)
-	return &k.shards[hash%shardCount], uint32(hash>>32) | 1
+	return address{uint32(hash), uint32(hash>>32) | hashBits}
 }
 
-// lock locks s and returns the index of key's row, brought up to date, or -1.
-func (k *Keyed[K]) lock(s *shard[K], hash uint32, key K) (i int, now time.Duration) {
+// find takes no lock, and so may miss a row that is being added or moved.
+func (k *Keyed[K]) find(at address, key K) *row[K] {
+	r, _ := k.tables[at.shard%shardCount].Load().find(at.hash, key)
+	return r
+}
+
+// A visit is one turn at a shard's lock, during which a key's account is out of
+// its row.
+type visit[K comparable] struct {
+	address
+	key K
+
+	now    time.Duration
+	row    *row[K] // nil if the key has none yet
+	index  int     // of the row
+	held   bool    // whether the key has a place, and so an account
+	sooner bool    // whether the account may now be full sooner than it would have been
+	askAt  time.Duration
+	account
+}
+
+// lock locks the key's shard, and brings its account up to date if it has one.
+func (k *Keyed[K]) lock(v *visit[K]) {
+	s := &k.shards[v.shard%shardCount]
 	s.mu.Lock()
-	i = s.find(hash, key)
-	now = time.Since(k.epoch) // under the lock, so that it never runs backwards
-	if i >= 0 {
-		a := &s.rows[i].value
-		a.level.advance(&a.plan, now)
+	v.row, v.index = s.rows().find(v.hash, v.key)
+	if v.held, v.sooner = v.row != nil, false; v.held {
+		v.account, v.askAt = v.row.account(v.row.word.Swap(shut)), v.row.askTime()
 	}
-	return i, now
+	// Read after the swap, the clock is no older than any grant from the word.
+	if v.now = clock(); v.held && v.bucket == nil {
+		v.level.advance(v.plan, v.now)
+	}
 }
 
-func (k *Keyed[K]) markLocked(s *shard[K], i int, now time.Duration) {
-	s.markLocked(i, now)
-	k.sweepBy(now, waitq.Later(now, sweepEvery))
-}
-
-// takeIfKnown is the fast path. It decides unless the key needs a row, a fresh
-// plan or its Bucket.
-func (k *Keyed[K]) takeIfKnown(key K, n int) (v verdict) {
-	s, hash := k.locate(key)
-	if i, now := k.lock(s, hash, key); i >= 0 {
-		switch a := &s.rows[i].value; {
-		case a.bucket != nil || k.stale(a, now):
-		case a.level.spend(&a.plan, now, a.plan.price(n)):
-			v = granted
-		default:
-			v = refused
+// unlock puts the account back: in its row's word if it can, or else in that of a
+// new row with another scale, or else aside.
+func (k *Keyed[K]) unlock(v *visit[K]) {
+	s := &k.shards[v.shard%shardCount]
+	defer s.mu.Unlock()
+	if !v.held {
+		return
+	}
+	r := v.row
+	if r == nil || v.bucket == nil && (r.scale.plan != *v.plan || !r.scale.covers(v.now) && r.scale.fits(v.level, v.now)) {
+		if r != nil {
+			s.removeLocked(r)
 		}
+		v.index = s.addLocked(v.hash, v.key, k.scales.get(v.plan, v.now), v.now)
+		r, v.sooner = &s.rows()[v.index], true
 	}
-	s.mu.Unlock()
-	return v
+	if r.askTime() != v.askAt {
+		r.askAt.Store(int64(v.askAt))
+	}
+	if v.bucket == nil && r.scale.fits(v.level, v.now) {
+		r.setAside(nil)
+		r.word.Store(r.scale.encode(v.level))
+	} else if old := r.aside.Load(); old == nil || *old != v.account {
+		r.aside.Store(new(v.account))
+	}
+	if v.sooner {
+		s.markLocked(v.index, v.now)
+		k.sweepBy(v.now, waitq.Later(v.now, sweepEvery))
+	}
 }
-
-func (k *Keyed[K]) stale(a *account, now time.Duration) bool { return k.limit != nil && now >= a.askAt }
 
 // An errand is why a caller comes for a key. It decides what happens to a new key
 // at the cap.
@@ -64,80 +100,115 @@ const (
 	toOwe                // is for work already done, so a refusal would forgive it
 )
 
-// update calls op on key's account, under its shard's lock, and returns 0. If the
-// key is new and there is no place for it, update returns when to try again.
-func (k *Keyed[K]) update(key K, e errand, op func(*account, time.Duration)) (retryAfter time.Duration) {
-	s, hash := k.locate(key)
-	i, now := k.lock(s, hash, key)
-	t := k.fixed
-	if i < 0 && t == nil || i >= 0 && k.stale(&s.rows[i].value, now) {
-		t, i, now = k.askLocked(s, hash, key, i, now)
+// open is lock, but sees to it that the key has an account with a fresh plan, and
+// returns 0. If the key is new and there is no place for it, open returns when to
+// try again, and holds no lock.
+func (k *Keyed[K]) open(v *visit[K], e errand) (retryAfter time.Duration) {
+	k.lock(v)
+	p := &k.fixed
+	if k.limit != nil && (!v.held || v.now >= v.askAt) {
+		p = k.askLocked(v)
 	}
-	for i < 0 {
+	for !v.held {
 		// An unlimited key stays full, so it gives a spare place back on demand.
-		spare := retryAfter > 0 && (e == toOwe || t.plan.unlimited())
+		spare := retryAfter > 0 && (e == toOwe || p.unlimited())
 		if k.reserve(spare) {
-			i = s.addLocked(hash, key, account{level{at: now}, t, waitq.Later(now, askEvery)}, now)
-			k.markLocked(s, i, now)
+			v.held, v.account, v.askAt = true, account{plan: p, level: level{at: v.now}}, forever
+			if k.limit != nil {
+				v.askAt = waitq.Later(v.now, askEvery)
+			}
 			break
 		}
-		s.mu.Unlock()
+		k.unlock(v)
 		if retryAfter > 0 {
 			k.keysRefused.Add(1)
 			return retryAfter
 		}
 		retryAfter = k.makeRoom()
-		i, now = k.lock(s, hash, key) // another caller may have added this very key
+		k.lock(v) // another caller may have added this very key
 	}
-	op(&s.rows[i].value, now)
-	s.mu.Unlock()
 	return 0
 }
 
-// askLocked asks for key's limit and applies it to its row, if it has one. It
-// drops the lock meanwhile, and leaves it dropped if the asking panics.
-func (k *Keyed[K]) askLocked(s *shard[K], hash uint32, key K, i int, now time.Duration) (*terms, int, time.Duration) {
-	if i >= 0 {
-		s.rows[i].value.askAt = waitq.Later(now, askEvery) // others go on with the old plan
-	}
-	s.mu.Unlock()
-	r, burst := k.limit(key)
+// askLocked asks for the key's limit and applies it to its account, if it has
+// one. It drops the lock meanwhile, and leaves it dropped if the asking panics.
+func (k *Keyed[K]) askLocked(v *visit[K]) *plan {
+	v.askAt = waitq.Later(v.now, askEvery) // others go on with the old plan
+	k.unlock(v)
+	r, burst := k.limit(v.key)
 	mustBeValid(r, burst)
 
-	i, now = k.lock(s, hash, key)
-	t := s.termsLocked(r, burst)
-	if i >= 0 && s.rows[i].value.plan != t.plan {
-		s.rows[i].value.setTerms(now, t)
-		k.markLocked(s, i, now)
+	k.lock(v)
+	if v.held && v.plan.is(r, burst) {
+		return v.plan
 	}
-	return t, i, now
+	p := k.scales.planFor(r, burst, v.now)
+	if v.held {
+		v.setPlan(v.now, p)
+		v.sooner = true
+	}
+	return p
 }
 
-// keepAskingLocked sees to it that a new plan reaches a's waiters even if no other
-// call comes: at rate 0 they would otherwise wait for ever.
-func (k *Keyed[K]) keepAskingLocked(key K, a *account, now time.Duration) {
-	t := a.terms
-	if k.limit != nil && !t.asking {
-		t.asking = true
-		time.AfterFunc(a.askAt-now, func() { k.askForWaiters(key, t) })
+// keepAskingLocked sees to it that a new plan reaches the key's waiters even if no
+// other call comes: at rate 0 they would otherwise wait for ever.
+func (k *Keyed[K]) keepAskingLocked(v *visit[K]) {
+	if k.limit != nil && !v.bucket.asking {
+		key, b := v.key, v.bucket
+		b.asking = true
+		time.AfterFunc(v.askAt-v.now, func() { k.askForWaiters(key, b) })
 	}
 }
 
 // askForWaiters runs on a timer, where a panic would end the program.
-func (k *Keyed[K]) askForWaiters(key K, t *terms) {
-	s, hash := k.locate(key)
+func (k *Keyed[K]) askForWaiters(key K, b *standIn) {
+	v := visit[K]{address: k.locate(key), key: key}
 	defer func() {
-		if v := recover(); v != nil {
-			t.bucket.failAll(fmt.Errorf("tokenbucket: the limit function panicked: %v", v))
+		if cause := recover(); cause != nil {
+			b.failAll(fmt.Errorf("tokenbucket: the limit function panicked: %v", cause))
 		}
-		i, now := k.lock(s, hash, key)
-		defer s.mu.Unlock()
-		t.asking = false
-		if t.bucket.q.Len() > 0 { // so the key cannot have been forgotten
-			k.keepAskingLocked(key, &s.rows[i].value, now)
+		k.lock(&v)
+		defer k.unlock(&v)
+		b.asking = false
+		if b.hasWaiters() { // so the key cannot have been forgotten
+			k.keepAskingLocked(&v)
 		}
 	}()
-	if t.bucket.q.Len() > 0 {
-		k.update(key, toTake, func(*account, time.Duration) {})
+	if b.hasWaiters() && k.open(&v, toTake) == 0 {
+		k.unlock(&v)
 	}
+}
+
+// A scaleCache holds the scales that were made last, for keys to share.
+type scaleCache struct {
+	scales [32]atomic.Pointer[scale]
+	made   atomic.Uint32
+}
+
+// get returns a scale for p that covers now.
+func (c *scaleCache) get(p *plan, now time.Duration) *scale {
+	if s := c.find(p.rate, p.burst, now); s != nil {
+		return s
+	}
+	s := new(newScale(p, now))
+	c.scales[(c.made.Add(1)-1)%uint32(len(c.scales))].Store(s)
+	return s
+}
+
+func (c *scaleCache) planFor(r rate.Limit, burst int, now time.Duration) *plan {
+	s := c.find(r, burst, now)
+	if s == nil {
+		p := newPlan(r, burst)
+		s = c.get(&p, now)
+	}
+	return &s.plan
+}
+
+func (c *scaleCache) find(r rate.Limit, burst int, now time.Duration) *scale {
+	for i := range c.scales {
+		if s := c.scales[i].Load(); s != nil && s.plan.is(r, burst) && s.covers(now) {
+			return s
+		}
+	}
+	return nil
 }

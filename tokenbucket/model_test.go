@@ -474,7 +474,7 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 			t.Repeat(map[string]func(*rapid.T){
 				"take": func(t *rapid.T) {
 					for n := count.Draw(t, "n"); b.TryTake(n).OK; {
-						grants = append(grants, grant{time.Since(b.epoch), n, false})
+						grants = append(grants, grant{clock(), n, false})
 					}
 				},
 				"wait": func(t *rapid.T) {
@@ -492,7 +492,7 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 							synctest.Wait()
 							return
 						}
-						grants = append(grants, grant{time.Since(b.epoch), n, true})
+						grants = append(grants, grant{clock(), n, true})
 						if queued && (!stalls || len(grants) > 300) {
 							grants = grants[:len(grants)-1] // its moment is unknown
 							return
@@ -522,15 +522,17 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 	})
 }
 
-// skip moves b's clock on by d while its timer stands still.
+// skip lets d pass while the timer of b's waiters stands still.
 func skip(b *Bucket, d time.Duration) {
-	b.q.Lock()
-	b.epoch = b.epoch.Add(-d)
-	b.q.Unlock()
+	desk := b.desk.Load()
+	desk.q.Lock()
+	desk.q.SetAlarm(clock(), forever, desk.ring)
+	desk.q.Unlock()
+	time.Sleep(d)
 }
 
 // stall has b's timer fire only after d.
 func stall(b *Bucket, d time.Duration) {
 	skip(b, d)
-	b.ring()
+	b.desk.Load().ring()
 }

@@ -60,7 +60,7 @@ func ratio(interval float64) (cost, gain uint64) {
 	// g runs through the denominators of interval's continued fraction. Rounding
 	// may lead it astray, which is harmless since each is checked.
 	for x, before, g := interval, 0.0, 1.0; g <= maxExactGain; {
-		if c := math.Round(interval * g); math.Abs(c-interval*g) <= c*floatError {
+		if c := math.RoundToEven(interval * g); math.Abs(c-interval*g) <= c*floatError {
 			finer := math.Ceil(minCost / c)
 			return uint64(c * finer), uint64(g * finer)
 		}
@@ -69,6 +69,10 @@ func ratio(interval float64) (cost, gain uint64) {
 	}
 	g := min(math.Ceil(minCost/interval), maxFactor)
 	return max(uint64(interval*g)+1, minCost), uint64(g)
+}
+
+func (p *plan) is(r rate.Limit, burst int) bool {
+	return p.rate == min(r, rate.Inf) && p.burst == burst
 }
 
 func (p *plan) unlimited() bool { return p.rate == rate.Inf }

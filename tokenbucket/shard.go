@@ -7,8 +7,6 @@ import (
 	"time"
 	"weak"
 
-	"golang.org/x/time/rate"
-
 	"github.com/sluice/sluice/internal/waitq"
 )
 
@@ -22,23 +20,24 @@ import (
 const (
 	shardCount = 64
 	pageSize   = 64 // rows
-	maxPlans   = 8  // that a shard remembers, for its keys to share
 
-	// sweepEvery is the least time between sweeps, and linger is how long a full
-	// key must have gone unused for a sweep to take it. A key that refills between
+	// sweepEvery is the least time between sweeps, and linger is how long a key
+	// must have been full for a sweep to take it. A key that refills between
 	// calls is thus not dropped and added over and over.
 	sweepEvery = 5 * time.Second
 	linger     = askEvery
 )
 
 type shard[K comparable] struct {
-	mu sync.Mutex
-	table[K, account]
-	pages []time.Duration // the due time of each
-	plans []*terms
+	mu         sync.Mutex
+	table      *atomic.Pointer[table[K]] // kept off the cache line of the lock
+	live, gone int                       // rows
+	pages      []time.Duration           // the due time of each
 
 	due atomic.Int64 // written under mu
 }
+
+func (s *shard[K]) rows() table[K] { return *s.table.Load() }
 
 // markLocked notes that row i may be full from now on.
 func (s *shard[K]) markLocked(i int, now time.Duration) {
@@ -48,32 +47,33 @@ func (s *shard[K]) markLocked(i int, now time.Duration) {
 	}
 }
 
-func (s *shard[K]) addLocked(hash uint32, key K, a account, now time.Duration) int {
-	if s.crowded() {
-		s.resizeLocked(s.used+1, now)
+// addLocked returns the index of a row for key, which must not have one. The
+// row's word is shut.
+func (s *shard[K]) addLocked(hash uint32, key K, sc *scale, now time.Duration) int {
+	rows := s.rows()
+	s.live++
+	if i, ok := rows.revive(hash, key, sc); ok {
+		s.gone--
+		return i
 	}
-	return s.add(hash, key, a)
+	if rows.crowded(s.live + s.gone) {
+		s.rebuildLocked(max(len(rows), rowsFor(s.live)), now)
+	}
+	return s.rows().add(hash, key, sc)
 }
 
-// resizeLocked shuffles the rows, and so makes every page due.
-func (s *shard[K]) resizeLocked(keys int, due time.Duration) {
-	s.resize(keys)
-	s.pages = slices.Repeat([]time.Duration{due}, (len(s.rows)+pageSize-1)/pageSize)
+// removeLocked expects that the row's word is shut.
+func (s *shard[K]) removeLocked(r *row[K]) {
+	r.remove()
+	s.live, s.gone = s.live-1, s.gone+1
 }
 
-// termsLocked returns the terms for a limit, shared with other keys if it can.
-func (s *shard[K]) termsLocked(r rate.Limit, burst int) *terms {
-	for _, t := range s.plans {
-		if t.plan.rate == min(r, rate.Inf) && t.plan.burst == burst {
-			return t
-		}
-	}
-	if len(s.plans) == maxPlans {
-		s.plans = slices.Delete(s.plans, 0, 1)
-	}
-	t := &terms{plan: newPlan(r, burst)}
-	s.plans = append(s.plans, t)
-	return t
+// rebuildLocked shuffles the rows, and so makes every page due.
+func (s *shard[K]) rebuildLocked(size int, due time.Duration) {
+	rows := s.rows().moveTo(size)
+	s.table.Store(&rows)
+	s.gone = 0
+	s.pages = slices.Repeat([]time.Duration{due}, (len(rows)+pageSize-1)/pageSize)
 }
 
 // forget drops full keys from s. If urgent, it spares none for being recently
@@ -82,8 +82,8 @@ func (s *shard[K]) termsLocked(r rate.Limit, burst int) *terms {
 func (k *Keyed[K]) forget(s *shard[K], urgent bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now := time.Since(k.epoch)
-	before := s.used
+	now := clock()
+	before := s.live
 	for page := range s.pages {
 		if s.pages[page] <= now {
 			s.forgetPageLocked(page, now, urgent)
@@ -93,27 +93,31 @@ func (k *Keyed[K]) forget(s *shard[K], urgent bool) {
 	for _, at := range s.pages {
 		due = min(due, at)
 	}
-	if !urgent && 3*s.used < len(s.rows) {
-		s.resizeLocked(s.used, due)
+	if !urgent && 3*s.live < len(s.rows()) {
+		s.rebuildLocked(rowsFor(s.live), due)
 	}
 	// In this order, whoever sees the later due time also sees the room made.
-	k.keys.Add(int64(s.used - before))
+	k.keys.Add(int64(s.live - before))
 	s.due.Store(int64(due))
 }
 
 func (s *shard[K]) forgetPageLocked(page int, now time.Duration, urgent bool) {
-	moved := func(from, to int) { s.pages[to/pageSize] = min(s.pages[to/pageSize], s.pages[from/pageSize]) }
-	due := forever
-	for i := page * pageSize; i < min((page+1)*pageSize, len(s.rows)); {
-		if r := &s.rows[i]; r.hash != 0 {
-			at := r.value.fullAt(now)
-			if at <= now && (urgent || now-r.value.level.at >= linger) {
-				s.remove(i, moved)
-				continue // with the row that takes its place
-			}
+	rows, due := s.rows(), forever
+	for i := page * pageSize; i < min((page+1)*pageSize, len(rows)); i++ {
+		r := &rows[i]
+		if !r.live() {
+			continue
+		}
+		w := r.word.Load()
+		a := r.account(w)
+		at := a.fullAt()
+		// A key that was asked about lately would be asked about again too soon.
+		idle := at <= now-linger && (r.askTime() <= now || r.askTime() == forever)
+		if at <= now && (urgent || idle) && r.word.CompareAndSwap(w, shut) {
+			s.removeLocked(r)
+		} else {
 			due = min(due, at)
 		}
-		i++
 	}
 	s.pages[page] = due
 }
@@ -137,7 +141,7 @@ func (k *Keyed[K]) reserve(spare bool) bool {
 //
 // The shards take turns, so that none grows far beyond its share.
 func (k *Keyed[K]) makeRoom() (retryAfter time.Duration) {
-	now, turn := time.Since(k.epoch), k.turn.Load()
+	now, turn := clock(), k.turn.Load()
 	due := forever
 	for i := range uint32(shardCount) {
 		s := &k.shards[(turn+i)%shardCount]
@@ -199,6 +203,6 @@ func (k *Keyed[K]) sweep() {
 		k.forget(&k.shards[i], false)
 		due = min(due, time.Duration(k.shards[i].due.Load()))
 	}
-	now := time.Since(k.epoch)
+	now := clock()
 	k.sweepBy(now, max(due, waitq.Later(now, sweepEvery)))
 }

@@ -3,97 +3,141 @@ package tokenbucket
 import (
 	"math"
 	"slices"
+	"sync/atomic"
+	"time"
 )
 
-// A table is a hash table with linear probing. Unlike a map it is hashed once for
-// both shard and row, is updated in place at the cost of one cache miss, can be
-// swept a page at a time, and gives memory back.
+// A table is a hash table with linear probing, which is searched without a lock
+// and changed under its shard's. Unlike a map it is hashed once for both shard
+// and row, is updated in place at the cost of one cache miss, can be swept a page
+// at a time, and gives memory back.
 //
-// Invariant: no row is vacant between a key's home and its row, and at least one
-// row is vacant, if there are any.
-type table[K comparable, V any] struct {
-	rows []row[K, V]
-	used int
-}
+// Invariant: a row's key and scale are written once, before its hash. A row that
+// is removed, or left behind in an old table, keeps them and has its word shut, so
+// whoever still holds it is sent to the lock. Only a move to a new table frees
+// such rows. No row is vacant between a key's home and its row, and at least one
+// is vacant, if there are any.
+type table[K comparable] []row[K]
 
-type row[K comparable, V any] struct {
-	hash  uint32 // 0 if the row is vacant, and so never a key's hash
+type row[K comparable] struct {
+	hash  atomic.Uint32 // 0 if the row is vacant; without liveBit once it is removed
 	key   K
-	value V
+	scale *scale
+	word  atomic.Uint64
+	aside atomic.Pointer[account] // if the word cannot hold it; replaced, never changed
+	askAt atomic.Int64            // when to ask for the key's limit again
 }
 
-func (t *table[K, V]) home(hash uint32) int { return int(uint64(hash) * uint64(len(t.rows)) >> 32) }
+const (
+	liveBit  = 1
+	hashBits = liveBit | 2 // set in every key's hash, so that none is 0 even when removed
+)
 
-func (t *table[K, V]) next(i int) int {
-	if i+1 == len(t.rows) {
+func (r *row[K]) live() bool { return r.hash.Load()&liveBit != 0 }
+
+func (r *row[K]) askTime() time.Duration { return time.Duration(r.askAt.Load()) }
+
+func (r *row[K]) spend(n int) (lack uint64, v verdict) {
+	return r.scale.take(&r.word, n, r.scale.room, r.askTime())
+}
+
+// account returns what a live row holds, given its word. It needs the lock.
+func (r *row[K]) account(w uint64) account {
+	if w == shut {
+		return *r.aside.Load()
+	}
+	return account{plan: &r.scale.plan, level: r.scale.level(w)}
+}
+
+func (r *row[K]) remove() {
+	r.hash.Store(r.hash.Load() &^ liveBit)
+	r.setAside(nil)
+}
+
+func (r *row[K]) setAside(a *account) {
+	if r.aside.Load() != a {
+		r.aside.Store(a)
+	}
+}
+
+func (t table[K]) home(hash uint32) int { return int(uint64(hash) * uint64(len(t)) >> 32) }
+
+func (t table[K]) next(i int) int {
+	if i+1 == len(t) {
 		return 0
 	}
 	return i + 1
 }
 
-// find returns the index of key's row, or -1.
-func (t *table[K, V]) find(hash uint32, key K) int {
-	if len(t.rows) == 0 {
-		return -1
-	}
-	for i := t.home(hash); t.rows[i].hash != 0; i = t.next(i) {
-		if r := &t.rows[i]; r.hash == hash && r.key == key {
-			return i
+// find returns key's row and its index, or nil.
+func (t table[K]) find(hash uint32, key K) (*row[K], int) {
+	for i := t.home(hash); i < len(t); i = t.next(i) {
+		r := &t[i]
+		if h := r.hash.Load(); h == hash && r.key == key {
+			return r, i
+		} else if h == 0 {
+			break
 		}
 	}
-	return -1
+	return nil, 0
 }
 
-// add returns the index of a new row for key, which must not have one. The table
-// must not be crowded.
-func (t *table[K, V]) add(hash uint32, key K, value V) int {
+// revive gives key back a row on the scale s that it once had, if there is one.
+// Otherwise a key that comes and goes would leave a trail for every search to walk.
+func (t table[K]) revive(hash uint32, key K, s *scale) (i int, ok bool) {
+	for i = t.home(hash); i < len(t) && t[i].hash.Load() != 0; i = t.next(i) {
+		if r := &t[i]; r.hash.Load() == hash&^liveBit && r.scale == s && r.key == key {
+			r.hash.Store(hash)
+			return i, true
+		}
+	}
+	return 0, false
+}
+
+// add returns the index of a new row for key, which must not have a live one. The
+// table must not be crowded.
+func (t table[K]) add(hash uint32, key K, s *scale) int {
 	i := t.home(hash)
-	for t.rows[i].hash != 0 {
+	for t[i].hash.Load() != 0 {
 		i = t.next(i)
 	}
-	t.rows[i] = row[K, V]{hash, key, value}
-	t.used++
+	t[i].key, t[i].scale = key, s
+	t[i].hash.Store(hash)
 	return i
 }
 
-// remove vacates row i, and closes the gap with later rows, telling moved of each.
-func (t *table[K, V]) remove(i int, moved func(from, to int)) {
-	for j := t.next(i); t.rows[j].hash != 0; j = t.next(j) {
-		// Taken as unsigned, differences keep their order round the end.
-		if uint(j-t.home(t.rows[j].hash)) >= uint(j-i) {
-			t.rows[i] = t.rows[j]
-			moved(j, i)
-			i = j
+// moveTo returns a table of at least size rows, to which it has moved the live ones.
+func (t table[K]) moveTo(size int) table[K] {
+	to := slices.Grow(table[K](nil), size)
+	to = to[:cap(to)] // all that the allocator set aside
+	for i := range t {
+		if from := &t[i]; from.live() {
+			r := &to[to.add(from.hash.Load(), from.key, from.scale)]
+			r.setAside(from.aside.Load())
+			r.askAt.Store(from.askAt.Load())
+			r.word.Store(from.word.Swap(shut))
 		}
 	}
-	t.rows[i] = row[K, V]{}
-	t.used--
+	return to
 }
 
-// load returns the band for the share of rows in use: any lower wastes memory, and
-// any higher makes for long probes. A small table is likely to be in the cache,
-// where probes are cheap, and has its shard's fixed cost to make up for.
+// load returns the band for the share of rows that are not vacant: any lower
+// wastes memory, and any higher makes for long probes. A small table is likely to
+// be in the cache, where probes are cheap, and has its shard's fixed cost to make
+// up for.
 func load(keys int) (least, most float64) {
 	if keys < 256 {
-		return 0.72, 0.86
+		return 0.64, 0.84
 	}
-	return 0.66, 0.75
+	return 0.62, 0.75
 }
 
-func (t *table[K, V]) crowded() bool {
-	_, most := load(t.used + 1)
-	return float64(t.used+1) > most*float64(len(t.rows))
+func (t table[K]) crowded(rows int) bool {
+	_, most := load(rows)
+	return float64(rows) > most*float64(len(t))
 }
 
-// resize moves the keys to a table with room for so many.
-func (t *table[K, V]) resize(keys int) {
-	old := t.rows
+func rowsFor(keys int) int {
 	least, _ := load(keys)
-	rows := slices.Grow([]row[K, V](nil), int(math.Ceil(float64(keys)/least)))
-	*t = table[K, V]{rows: rows[:cap(rows)]} // all that the allocator set aside
-	for i := range old {
-		if r := &old[i]; r.hash != 0 {
-			t.add(r.hash, r.key, r.value)
-		}
-	}
+	return int(math.Ceil(float64(keys) / least))
 }
