@@ -79,6 +79,26 @@ func shedding(t *testing.T, ruin func(*rig, pool.Lease[int])) {
 	})
 }
 
+func TestLateWaiterIsShedWithoutWaitingForACheck(t *testing.T) {
+	bubble(t, pool.Config{MaxSize: 1}, func(t *testing.T, r *rig) {
+		held := r.get(1)
+		victim := r.join(within(t, 10*ms))
+		time.Sleep(6 * ms)
+		held.Release()
+		spoilt := victim.gets(1)
+		time.Sleep(4 * ms)
+		spoilt.Discard() // starts the shedding
+
+		held = r.get(2)
+		r.on("Check", take(20*ms))
+		late, patient := r.join(within(t, 10*ms)), r.join(t.Context())
+		time.Sleep(6 * ms)
+		held.Release()
+		contains(t, late.fails(sluice.ErrOverloaded), "shed, too near its deadline: waited 6ms")
+		patient.gets(2)
+	})
+}
+
 func TestBurstsThatFitAreServedInFullAfterOneThatDidNot(t *testing.T) {
 	bubble(t, pool.Config{MaxSize: 4}, func(t *testing.T, r *rig) {
 		burst := func(callers int) int64 {

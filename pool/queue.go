@@ -134,13 +134,13 @@ func (p *Pool[T]) leaveLocked(w *waitq.Waiter[request[T]]) {
 	p.settleLocked()
 }
 
-// handOver is offer for a resource whose loan has ended. If every loan is checked
-// and somebody waits, offer would only start the check, and that needs neither
-// the lock nor the clock. Should the waiter leave or r be retired meanwhile, it
-// is as if that had happened during the check, whose end offers r again.
+// handOver is offer for a resource whose loan has ended. If every loan is checked,
+// somebody waits and nobody is to be shed, offer would only start the check, and
+// that needs neither the lock nor the clock. Should any of this change meanwhile,
+// it is as if that had happened during the check, whose end offers r again.
 func (p *Pool[T]) handOver(r *resource[T]) {
 	checksEveryLoan := p.hooks.Check != nil && p.cfg.CheckAfter == 0
-	if checksEveryLoan && p.q.Len() > 0 && !r.retired.Load() && p.surplus() <= 0 {
+	if checksEveryLoan && p.q.Len() > 0 && !p.shedder.on.Load() && !r.retired.Load() && p.surplus() <= 0 {
 		p.startCheck(r)
 	} else {
 		p.offer(r)
@@ -199,7 +199,7 @@ func (p *Pool[T]) firstLocked(now time.Duration) *waitq.Waiter[request[T]] {
 			return nil
 		case now-w.Since >= p.cfg.MaxWait:
 			cause = errWaitedTooLong
-		case p.shedder.on && p.q.Len() > 1 && pastHalfway(w.Since, now, w.Value.deadline):
+		case p.shedder.on.Load() && p.q.Len() > 1 && pastHalfway(w.Since, now, w.Value.deadline):
 			cause = errShed
 		default:
 			return w

@@ -2,6 +2,7 @@ package pool
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 )
 
@@ -16,13 +17,13 @@ const minShedding = time.Second
 
 // A shedder says whether late waiters are being shed. The pool's lock guards it.
 type shedder struct {
-	on       bool
+	on       atomic.Bool // also read without the lock
 	lastLoss time.Duration
 }
 
 func (s *shedder) sawEmptyQueue(now time.Duration) {
-	if s.on && now-s.lastLoss >= minShedding {
-		s.on = false
+	if s.on.Load() && now-s.lastLoss >= minShedding {
+		s.on.Store(false)
 	}
 }
 
@@ -36,7 +37,8 @@ func (p *Pool[T]) discard(r *resource[T]) {
 
 func (p *Pool[T]) discardLocked(r *resource[T], now time.Duration) {
 	if now >= r.lateLoanEnds {
-		p.shedder = shedder{on: true, lastLoss: now}
+		p.shedder.on.Store(true)
+		p.shedder.lastLoss = now
 	}
 	p.retireLocked(r)
 }
