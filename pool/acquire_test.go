@@ -253,6 +253,16 @@ func TestResourceThatMustCloseIsNotCheckedForTheQueue(t *testing.T) {
 	}
 }
 
+func TestResourceThatNobodyWaitsForIsIdleWhenReleaseReturns(t *testing.T) {
+	bubble(t, pool.Config{MaxSize: 1}, func(t *testing.T, r *rig) {
+		held := r.get(1)
+		r.StopFastPath()
+		held.Release()
+		equal(t, "Idle", r.Stats().Idle, 1)
+		r.wantCalled("Check")
+	})
+}
+
 func TestStuckCheckHoldsUpNoWaiter(t *testing.T) {
 	bubble(t, pool.Config{MaxSize: 2}, func(t *testing.T, r *rig) {
 		held := r.hold(2)
