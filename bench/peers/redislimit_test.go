@@ -153,6 +153,7 @@ func benchRedisWaiting(b *testing.B, limiter func(redislimit.Client) (func(conte
 // BenchmarkRedisFloor times a script that only reads the clock and a key, as every
 // decision must. A caller can leave at its deadline, whatever the client does, only
 // if another goroutine makes the trip. Here one stands ready, and has no timeout.
+// No trip is shared, so with many goroutines it is the floor only for distinct keys.
 func BenchmarkRedisFloor(b *testing.B) {
 	for _, goroutines := range []int{1, 64} {
 		for _, on := range []string{"caller", "other"} {

@@ -73,7 +73,9 @@ func BenchmarkSQL(b *testing.B) {
 					name := fmt.Sprintf("work=%s/goroutines=%d/impl=", work.name, goroutines)
 					b.Run(name+"sluice", func(b *testing.B) { timeSQL(b, ours.DB, lookup, goroutines, work.do) })
 					b.Run(name+"databasesql", func(b *testing.B) { timeSQL(b, theirs, lookup, goroutines, work.do) })
-					if goroutines > sqlConns {
+					// Where database/sql prepares a statement for each query, it is no floor.
+					prepares := engine == testserver.MariaDB && (work.name == "args" || work.name == "tx")
+					if goroutines > sqlConns && !prepares {
 						b.Run(name+"floor", func(b *testing.B) { timeSQL(b, theirs, lookup, goroutines, inTurn(work.do)) })
 					}
 				}
