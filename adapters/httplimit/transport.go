@@ -22,6 +22,10 @@ import (
 // body and no trailers to come holds none. The body of a 101 Switching Protocols
 // stays writable, and as it outlives the context, so does its slot.
 //
+// Watching the context costs a [context.AfterFunc] for each response with a body,
+// unless the context cannot end. Without it, a caller who cancels and leaves the
+// body open, which net/http forgives, would take a slot away for good.
+//
 // When a 429 or a 503 has a [RetryAfter], the pacer is paused for that long, if
 // it has a PauseFor method. That holds back everyone who uses the pacer, so give
 // each upstream a Transport and a pacer of its own. The response is returned as
