@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -266,5 +267,21 @@ func TestTasksAndSourcesSeeTheCallersDeadlineAndCauseEarlyAndLate(t *testing.T) 
 				equal(t, "looks", looked.Load(), 2)
 			})
 		}
+	}
+}
+
+// Under the race detector, this also fails if printing reads what Done writes.
+func TestATaskMayPrintItsContextWhileOthersUseIt(t *testing.T) {
+	for _, opts := range [][]dispatcher.Option{nil, {dispatcher.WithTimeout(time.Hour)}} {
+		err := dispatcher.ForEach(context.Background(), dispatcher.FromSlice(upTo(1)), 1, func(ctx context.Context, _ int) error {
+			var other sync.WaitGroup
+			defer other.Wait()
+			other.Go(func() { ctx.Done() })
+			if got := fmt.Sprint(ctx); !strings.HasPrefix(got, "context.Background.WithCancel") {
+				t.Errorf("it prints as %s", got)
+			}
+			return nil
+		}, opts...)
+		equal(t, "error", err, nil)
 	}
 }

@@ -8,6 +8,7 @@ package lazyctx
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -88,6 +89,9 @@ func (c *Context) Value(key any) any {
 	}
 	return c.arm().Value(key)
 }
+
+// String keeps fmt from reading the fields, which would race with arming.
+func (c *Context) String() string { return fmt.Sprint(c.arm()) }
 
 func (c *Context) beforeDeadline() bool { return time.Since(c.base) < c.timeout }
 

@@ -3,6 +3,7 @@ package lazyctx_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"sync"
 	"sync/atomic"
@@ -115,6 +116,22 @@ func TestACancelThatRacesDoneClosesIt(t *testing.T) {
 			t.Fatal("the cancel was lost")
 		}
 	}
+}
+
+func TestPrintsAsPackageContextDoes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		parent := context.Background()
+		want, cancel := context.WithTimeout(parent, time.Hour)
+		defer cancel()
+		plain, reusable := lazyctx.WithTimeout(parent, time.Hour), new(lazyctx.Reusable).Begin(parent, time.Now(), time.Hour)
+		defer plain.Cancel()
+		defer reusable.End()
+		for _, c := range []context.Context{plain, reusable} {
+			if got := fmt.Sprint(c); got != fmt.Sprint(want) {
+				t.Errorf("got %s, want %v", got, want)
+			}
+		}
+	})
 }
 
 func TestCancelReachesADerivedContextAtOnce(t *testing.T) {

@@ -79,3 +79,6 @@ func (r *Reusable) Done() <-chan struct{} { return r.touch().Done() }
 
 // Value is [Context.Value].
 func (r *Reusable) Value(key any) any { return r.touch().Value(key) }
+
+// String is [Context.String].
+func (r *Reusable) String() string { return r.touch().String() }
