@@ -36,7 +36,7 @@ func (e *expiry) expired(now time.Duration, why reason) {
 
 // left returns how much longer a caller who joined at since may wait, and the
 // reason to give it then. It subtracts spans and never adds them to a time, so
-// that the longest settings do not overflow.
+// that the longest settings do not overflow, provided that began <= since <= now.
 func (e *expiry) left(now, since time.Duration) (time.Duration, reason) {
 	left, why := forever, waitedTooLong
 	if e.bounded {

@@ -19,7 +19,9 @@ import (
 //
 // Acquire and Release read the clock before they lock, since that is the longest
 // step of a handover. One who is then held up acts as of its call, so a waiter
-// may be served, or expire, that much late.
+// may be served, or expire, that much late. But nobody acts as of a time before
+// the waiter ahead of it, or the one it serves, joined: expiries would fall out
+// of order, and a negative wait would overflow the longest bounds.
 
 func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 	mustNotBeNegative("weight", n)
@@ -44,12 +46,7 @@ func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 		q.unlock()
 		return err
 	}
-	w := q.Push(done, n, now)
-	if q.Front() == w {
-		now = q.now() // the early reading may predate the last shedding
-		q.expiry.queueBegan(now)
-		q.setAlarmLocked(now)
-	}
+	w := q.joinLocked(done, n, now)
 	q.unlock()
 
 	_, waited, err := q.Wait(ctx, w, q.leaveLocked)
@@ -124,6 +121,18 @@ func (q *queue) refuseLocked(n int64) error {
 	return err
 }
 
+// joinLocked queues a newcomer who read the clock at now.
+func (q *queue) joinLocked(done <-chan struct{}, n int64, now time.Duration) *waitq.Waiter[int64] {
+	if last := q.Back(); last != nil {
+		return q.Push(done, n, max(now, last.Since))
+	}
+	now = q.now() // the early reading may predate the last shedding
+	w := q.Push(done, n, now)
+	q.expiry.queueBegan(now)
+	q.setAlarmLocked(now)
+	return w
+}
+
 func (q *queue) overloadLocked(why reason, waited time.Duration) error {
 	return &overloadError{why, waited, q.held, q.limit.Load(), q.Len()}
 }
@@ -144,6 +153,7 @@ func (q *queue) judgeLocked() {
 // serveLocked settles waiters from the front, up to the first who must wait on.
 func (q *queue) serveLocked(now time.Duration) {
 	for w := q.Front(); w != nil; w = q.Front() {
+		now = max(now, w.Since)
 		if left, why := q.expiry.left(now, w.Since); left <= 0 {
 			if q.Fail(w, now, q.overloadLocked(why, now-w.Since)) {
 				q.rejected.Add(1)

@@ -57,6 +57,9 @@ func (q *Queue[T]) WaitTime() time.Duration { return time.Duration(q.waitTime.Lo
 // Front returns the waiter who came first, or nil.
 func (q *Queue[T]) Front() *Waiter[T] { return q.front }
 
+// Back returns the waiter who came last, or nil.
+func (q *Queue[T]) Back() *Waiter[T] { return q.back }
+
 // All yields the waiters in order. The loop may settle the one it was given.
 func (q *Queue[T]) All() iter.Seq[*Waiter[T]] {
 	return func(yield func(*Waiter[T]) bool) {
