@@ -37,9 +37,9 @@ const (
 	// maxIdle bounds the workers that a long-lived stream keeps after a burst.
 	maxIdle = 1024
 
-	// longRun is the item at which a run arms its lazy contexts, by asking for
+	// longRun is the length at which a run arms its lazy contexts, by asking for
 	// Done. That takes time once, but until then each call of Err is passed on
-	// through every later stage.
+	// through every later stage, and all of the caller's contexts.
 	longRun = 64
 )
 
@@ -97,15 +97,10 @@ func newEngine[T, R any](ctx context.Context, in Stream[T], s stage[T, R], out *
 	e.workers.L = e
 	if e.feeding = !e.slice.load(in); e.feeding {
 		e.intake = link{lazyctx.WithCancel(ctx), e}
+	} else if e.slice.left() >= longRun {
+		e.ctx.Done()
 	}
 	return e
-}
-
-func (e *engine[T, R]) armContexts() {
-	e.ctx.Done()
-	if e.intake.Context != nil {
-		e.intake.Done()
-	}
 }
 
 // cancel ends the contexts of the tasks and of the source.

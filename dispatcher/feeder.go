@@ -19,7 +19,10 @@ func (e *engine[T, R]) feed(in Stream[T]) {
 			if !e.take(input[T]{item, index}, err) {
 				break
 			}
-			index++
+			if index++; index == longRun {
+				e.ctx.Done()
+				e.intake.Done()
+			}
 		}
 	}
 	returned = true

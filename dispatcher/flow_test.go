@@ -307,3 +307,26 @@ func TestNilOptionsMeanNone(t *testing.T) {
 		dispatcher.WithOnError(nil), dispatcher.WithCounters(nil), dispatcher.WithTimeout(0))
 	equal(t, "elements", transcript(t.Context(), s), "1, #1:task")
 }
+
+// askedContext counts the calls of its Err.
+type askedContext struct {
+	context.Context
+	asked atomic.Int64
+}
+
+func (c *askedContext) Err() error {
+	c.asked.Add(1)
+	return c.Context.Err()
+}
+
+// The caller's context may be a long chain, or read the clock.
+func TestALongRunDoesNotAskTheCallersContextAboutEachItem(t *testing.T) {
+	const n = 10_000
+	eachSource(t, n, func(t *testing.T, in dispatcher.Stream[int]) {
+		ctx := &askedContext{Context: t.Context()}
+		equal(t, "error", dispatcher.ForEach(ctx, in, 1, nothing), nil)
+		if asked := ctx.asked.Load(); asked > n/10 {
+			t.Errorf("it was asked %d times", asked)
+		}
+	})
+}

@@ -50,9 +50,6 @@ func (e *engine[T, R]) work(orphan *job[T, R]) {
 	// One turn at the lock hands a job in and fetches the next.
 	for e.fetchLocked(&j) {
 		e.Unlock()
-		if j.index == longRun {
-			e.armContexts()
-		}
 		e.perform(&j)
 		e.keepSlot(&j)
 		e.Lock()
