@@ -30,10 +30,9 @@ func (s *Weighted) acquireSlow(ctx context.Context, n int64) error {
 			return nil
 		}
 	}
-	q := s.queue()
-	done, now := ctx.Done(), q.now()
+	q, done := s.queue(), ctx.Done()
 
-	q.lock()
+	now := q.lockTimed()
 	if waitq.Ended(done) {
 		q.unlock()
 		return ctx.Err()
@@ -62,9 +61,7 @@ func (s *Weighted) releaseSlow(n int64) {
 		}
 	}
 	q := s.queue()
-	now := q.now()
-
-	q.lock()
+	now := q.lockTimed()
 	if held := q.held; n > held {
 		q.unlock()
 		panic(fmt.Sprintf("semaphore: released more than held: %d of %d", n, held))
@@ -76,6 +73,20 @@ func (s *Weighted) releaseSlow(n int64) {
 	}
 	q.serveLocked(now)
 	q.unlock()
+}
+
+// lockTimed locks, and returns the time if anyone waits. Otherwise its result
+// means nothing, which spares refusals and wide weights the clock.
+func (q *queue) lockTimed() (now time.Duration) {
+	mayWait := q.word.Load()&frozen != 0
+	if mayWait {
+		now = q.now()
+	}
+	q.lock()
+	if !mayWait && q.Front() != nil {
+		now = q.now()
+	}
+	return now
 }
 
 func (q *queue) fitsLocked(n int64) bool {
@@ -121,12 +132,12 @@ func (q *queue) refuseLocked(n int64) error {
 	return err
 }
 
-// joinLocked queues a newcomer who read the clock at now.
+// joinLocked queues a newcomer who got now from lockTimed.
 func (q *queue) joinLocked(done <-chan struct{}, n int64, now time.Duration) *waitq.Waiter[int64] {
 	if last := q.Back(); last != nil {
 		return q.Push(done, n, max(now, last.Since))
 	}
-	now = q.now() // the early reading may predate the last shedding
+	now = q.now() // an early reading may predate the last shedding
 	w := q.Push(done, n, now)
 	q.expiry.queueBegan(now)
 	q.setAlarmLocked(now)
