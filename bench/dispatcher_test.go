@@ -200,7 +200,8 @@ func BenchmarkPipeline(b *testing.B) {
 
 // BenchmarkForEachSeqFloor times the switches that any other source adds. No more
 // than limit items may be taken ahead, so after that many the source's goroutine
-// must give way to a worker's, and get its turn back.
+// must give way to a worker's, and get its turn back. Each item is also offered
+// and claimed by itself, since it must be able to start at once.
 func BenchmarkForEachSeqFloor(b *testing.B) {
 	for _, limit := range []int{4, 16} {
 		b.Run(fmt.Sprint("limit=", limit), func(b *testing.B) {

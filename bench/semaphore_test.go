@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -211,21 +212,37 @@ func BenchmarkSemaphoreNew(b *testing.B) {
 	b.Run("impl=chan", func(b *testing.B) { run(b, func() gate { return make(chanGate, 8) }) })
 }
 
-// timedChanGate also reads the clock twice for each wait, as Stats.WaitTime must.
-type timedChanGate struct {
-	chanGate
-	epoch time.Time
-}
-
-func (g timedChanGate) Acquire(ctx context.Context, n int64) error {
-	runtime.KeepAlive(time.Since(g.epoch))
-	defer func() { runtime.KeepAlive(time.Since(g.epoch)) }()
-	return g.chanGate.Acquire(ctx, n)
-}
-
-// The floor of a queue is the runtime's own handover, timed.
+// The floor of a queue is the sleep and the wake-up of a caller who also watches
+// its context, and the two clock reads of Stats.WaitTime. Each of 4 permits goes
+// round a ring of 16 goroutines, so there is no queue to keep and no lock to share.
 func BenchmarkSemaphoreQueueFloor(b *testing.B) {
-	cycle(b, timedChanGate{make(chanGate, 4), time.Now()}, 64, 1, true)
+	const permits, ring = 4, 16
+	epoch, laps := time.Now(), (b.N+permits*ring-1)/(permits*ring)
+	var callers sync.WaitGroup
+	for range permits {
+		var turns [ring]chan struct{}
+		for i := range turns {
+			turns[i] = make(chan struct{}, 1)
+		}
+		turns[0] <- struct{}{}
+		for i, turn := range turns {
+			callers.Go(func() {
+				ctx, cancel := context.WithCancel(context.Background())
+				defer cancel()
+				for range laps {
+					runtime.KeepAlive(time.Since(epoch))
+					select {
+					case <-turn:
+					case <-ctx.Done():
+					}
+					runtime.Gosched()
+					runtime.KeepAlive(time.Since(epoch))
+					turns[(i+1)%ring] <- struct{}{}
+				}
+			})
+		}
+	}
+	callers.Wait()
 }
 
 // The floor is the two swaps that taking and giving back cannot do without.
