@@ -94,6 +94,22 @@ func TestStatsServeAWaiterWhoseTurnHasCome(t *testing.T) {
 	})
 }
 
+func TestOverdueWaiterCausesNoRefusal(t *testing.T) {
+	for name, take := range map[string]func(*Bucket) bool{
+		"Allow":   (*Bucket).Allow,
+		"TryTake": func(b *Bucket) bool { return b.TryTake(1).OK },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			b := drained(1, 2)
+			c := startN(t, b, 1)
+			skip(b, 2*time.Second)
+			equal(t, name+" of the token after the waiter's", take(b), true)
+			is(t, c.outcome(), nil)
+			equal(t, name+" again", take(b), false)
+		})
+	}
+}
+
 // alongside repeats other on a goroutine of its own while f runs.
 func alongside(other, f func()) {
 	var done atomic.Bool

@@ -8,8 +8,9 @@ import (
 // This file lets a caller see a Bucket without writing to it, which is all that
 // Stats and a refusal need.
 //
-// Invariant: whenever the lock is free, either the lane is open and no notice is
-// up, or it is shut and the notice shows the desk.
+// Invariant: a notice that is up shows the desk as it was last unlocked, and lapses
+// before time alone can give the desk work to do. None is up while the lane is
+// open. So whoever reads one comes before the holder of the lock, if there is one.
 
 // A view is a bucket at one moment.
 type view struct {
@@ -57,7 +58,7 @@ type notice struct {
 	version atomic.Uint64 // odd while the rest is being written
 	until   atomic.Uint64 // when time alone may make it wrong; 0 if it is not up
 	plan    atomic.Pointer[plan]
-	barred  atomic.Uint64 // until when waiters or a pause bar newcomers; good whatever the version
+	barred  atomic.Uint64 // until, if waiters or a pause bar newcomers, or else 0; good whatever the version
 
 	lackHi, lackLo, at, waiting, queuedHi, queuedLo atomic.Uint64
 }
@@ -74,12 +75,9 @@ func (n *notice) post(v *view, until time.Duration) {
 	update(&n.waiting, uint64(v.waiting))
 	update(&n.queuedHi, v.queued.hi)
 	update(&n.queuedLo, v.queued.lo)
-	switch {
-	case v.waiting > 0:
-		update(&n.barred, uint64(forever))
-	case v.level.paused(v.now):
-		update(&n.barred, uint64(v.level.at))
-	default:
+	if v.waiting > 0 || v.level.paused(v.now) {
+		update(&n.barred, uint64(until))
+	} else {
 		update(&n.barred, 0)
 	}
 	n.version.Add(1)
