@@ -21,7 +21,8 @@ import (
 //
 // A key is forgotten only when its bucket is full again, which is how a new one
 // starts, so forgetting resets nobody's limit. That happens some seconds later,
-// or as soon as its place is needed. There is nothing to close.
+// or as soon as its place is needed. Forgotten keys are freed within a minute, and
+// sooner if they would outnumber the cap. There is nothing to close.
 //
 // While as many keys as [WithMaxKeys] allows are short of full, a new key is
 // refused, even if it asks for no tokens, unless its rate is [rate.Inf]. TryTake

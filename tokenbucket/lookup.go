@@ -71,6 +71,7 @@ func (k *Keyed[K]) unlock(v *visit[K]) {
 	r := v.row
 	if r == nil || v.bucket == nil && (r.scale.plan != *v.plan || !r.scale.covers(v.now) && r.scale.fits(v.level, v.now)) {
 		if r != nil {
+			v.key = r.key // so that both rows keep the same bytes alive
 			s.removeLocked(r)
 		}
 		v.index = s.addLocked(v.hash, v.key, k.scales.get(v.plan, v.now), v.now)

@@ -16,6 +16,9 @@ import (
 // account. Spending only puts off the time at which an account is full, so the
 // hot path need not touch either. Whatever may bring it forward calls markLocked,
 // and looking through a page makes its time exact again.
+//
+// A removed row keeps its key alive until the table is rebuilt. That is done before
+// such keys outnumber the cap, and within purgeEvery sweeps in any case.
 
 const (
 	shardCount = 64
@@ -26,6 +29,9 @@ const (
 	// calls is thus not dropped and added over and over.
 	sweepEvery = 5 * time.Second
 	linger     = askEvery
+
+	// A purge copies a table, which is too dear to do at every sweep for a few rows.
+	purgeEvery = 10 // sweeps
 )
 
 type shard[K comparable] struct {
@@ -93,8 +99,8 @@ func (k *Keyed[K]) forget(s *shard[K], urgent bool) {
 	for _, at := range s.pages {
 		due = min(due, at)
 	}
-	if !urgent && 3*s.live < len(s.rows()) {
-		s.rebuildLocked(rowsFor(s.live), due)
+	if urgent && s.gone > k.maxGone() {
+		s.rebuildLocked(len(s.rows()), due) // no smaller, since a flood will fill it again
 	}
 	// In this order, whoever sees the later due time also sees the room made.
 	k.keys.Add(int64(s.live - before))
@@ -120,6 +126,20 @@ func (s *shard[K]) forgetPageLocked(page int, now time.Duration, urgent bool) {
 		}
 	}
 	s.pages[page] = due
+}
+
+// maxGone is how many removed rows a shard may keep: its share of the cap.
+func (k *Keyed[K]) maxGone() int { return k.maxKeys / shardCount }
+
+// shrink fits the table to its keys if it is far too large, or has more than
+// maxGone removed rows. It reports whether any of those are left.
+func (s *shard[K]) shrink(maxGone int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if 3*s.live < len(s.rows()) || s.gone > maxGone {
+		s.rebuildLocked(rowsFor(s.live), time.Duration(s.due.Load()))
+	}
+	return s.gone > 0
 }
 
 // reserve claims a place for a new key, if the cap leaves one. Beyond the cap
@@ -162,9 +182,10 @@ func (k *Keyed[K]) makeRoom() (retryAfter time.Duration) {
 
 // A sweeper is the timer that forgets keys when no caller needs their places.
 type sweeper struct {
-	mu    sync.Mutex
-	timer *time.Timer
-	at    atomic.Int64 // when it fires, or forever; written under mu
+	mu     sync.Mutex
+	timer  *time.Timer
+	sweeps uint
+	at     atomic.Int64 // when it fires, or forever; written under mu
 }
 
 // sweepBy makes sure that a sweep comes no later than at.
@@ -196,12 +217,20 @@ func (k *Keyed[K]) sweep() {
 	// From here on, a row that is marked behind our back sets the timer itself.
 	k.sweeper.mu.Lock()
 	k.sweeper.at.Store(int64(forever))
+	maxGone := k.maxGone()
+	if k.sweeper.sweeps++; k.sweeper.sweeps%purgeEvery == 0 {
+		maxGone = 0
+	}
 	k.sweeper.mu.Unlock()
 
 	due := forever
 	for i := range k.shards {
-		k.forget(&k.shards[i], false)
-		due = min(due, time.Duration(k.shards[i].due.Load()))
+		s := &k.shards[i]
+		k.forget(s, false)
+		due = min(due, time.Duration(s.due.Load()))
+		if s.shrink(maxGone) {
+			due = 0 // sweep on until they are purged
+		}
 	}
 	now := clock()
 	k.sweepBy(now, max(due, waitq.Later(now, sweepEvery)))
