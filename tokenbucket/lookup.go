@@ -125,7 +125,7 @@ func (k *Keyed[K]) open(v *visit[K], e errand) (retryAfter time.Duration) {
 			k.keysRefused.Add(1)
 			return retryAfter
 		}
-		retryAfter = k.makeRoom()
+		retryAfter = k.makeRoom(v.now)
 		k.lock(v) // another caller may have added this very key
 	}
 	return 0

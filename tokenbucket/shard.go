@@ -156,13 +156,12 @@ func (k *Keyed[K]) reserve(spare bool) bool {
 	}
 }
 
-// makeRoom forgets keys until there is a place for one more. If none is full, it
-// returns the least time until one is. The caller holds no lock.
+// makeRoom forgets keys until there is a place for one more. If none is full at
+// now, it returns the least time until one is. The caller holds no lock.
 //
 // The shards take turns, so that none grows far beyond its share.
-func (k *Keyed[K]) makeRoom() (retryAfter time.Duration) {
-	now, turn := clock(), k.turn.Load()
-	due := forever
+func (k *Keyed[K]) makeRoom(now time.Duration) (retryAfter time.Duration) {
+	turn, due := k.turn.Load(), forever
 	for i := range uint32(shardCount) {
 		s := &k.shards[(turn+i)%shardCount]
 		if s.due.Load() <= int64(now) {
