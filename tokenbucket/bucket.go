@@ -40,7 +40,7 @@ type Decision struct {
 	RetryAfter time.Duration
 }
 
-// Stats describes a [Bucket] at one moment.
+// Stats describes a [Bucket] at one moment. The two totals are read just after it.
 type Stats struct {
 	Rate     rate.Limit
 	Burst    int64

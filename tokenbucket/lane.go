@@ -14,7 +14,8 @@ import (
 // Invariant: a word w that is not shut stands for level{lack: w &^ flags, at:
 // base}, on a scale that is the word's for good. A new plan or base takes a new
 // word and leaves the old one shut, so a value means the same however long a
-// caller stalls between loading it and swapping it.
+// caller stalls between loading it and swapping it. Whoever writes a word counts
+// in the earnings up to the time of that change, so until then it is not full.
 
 const (
 	// shut sends callers to the lock. Only its holder shuts a word or reopens it.
@@ -125,9 +126,10 @@ func (s *scale) decision(lack uint64, n int, v verdict) Decision {
 // touched. Then a contended word is held for a moment, not for a whole reading of
 // the clock, and a cold one is fetched while the caller goes on.
 //
-// The word may show a change later than now, which makes the lack look greater
-// than it is, unless it looks like none. So a token that seems to be there is, but
-// that it is the last, or missing, needs better evidence.
+// The call counts as made at now, or just after the word's last change if that is
+// later: both lie within it. In the second case the lack looks greater than it is,
+// and never like none, but a grant leaves the same amount in the word. So a token
+// that seems to be there is. That it is the last, or missing, needs better evidence.
 func (s *scale) allow(word *atomic.Uint64, now time.Duration) verdict {
 	for {
 		w := word.Load()

@@ -12,11 +12,12 @@ import (
 // and row, is updated in place at the cost of one cache miss, can be swept a page
 // at a time, and gives memory back.
 //
-// Invariant: a row's key and scale are written once, before its hash. A row that
-// is removed, or left behind in an old table, keeps them and has its word shut, so
-// whoever still holds it is sent to the lock. Only a move to a new table frees
-// such rows. No row is vacant between a key's home and its row, and at least one
-// is vacant, if there are any.
+// Invariant: a row's key and scale are written once, before its hash, and a key has
+// at most one open word. A row that is removed, or left behind in an old table, has
+// its word shut first, so whoever still holds it can take nothing without the lock.
+// It never serves another key or scale, so only a move to a new table frees it. No
+// row is vacant between a key's home and its row, and at least one is vacant, if
+// there are any.
 type table[K comparable] []row[K]
 
 type row[K comparable] struct {
