@@ -2,16 +2,16 @@ package waitq
 
 import "sync"
 
-// A Mutex suits short turns by goroutines that wake one another. A sync.Mutex
+// A mutex suits short turns by goroutines that wake one another. A sync.Mutex
 // does not spin while its core has another goroutine to run, as it has after
 // every handover, and going to sleep costs more than the wait.
-type Mutex struct{ sync.Mutex }
+type mutex struct{ sync.Mutex }
 
 // lockTries is about a microsecond's worth, which outlasts most turns.
 const lockTries = 1000
 
 // Lock takes the lock.
-func (m *Mutex) Lock() {
+func (m *mutex) Lock() {
 	for range lockTries {
 		if m.TryLock() {
 			return

@@ -21,7 +21,7 @@ import (
 // value is ready.
 type Queue[T any] struct {
 	// A handover writes only these, which fit in one cache line.
-	mu            Mutex
+	mu            mutex
 	front, back   *Waiter[T]
 	settled       *Waiter[T] // to be woken by Unlock, oldest first
 	lastSettled   *Waiter[T]
