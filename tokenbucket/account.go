@@ -25,11 +25,11 @@ type standIn struct {
 }
 
 // look is [Bucket.look]. It needs no lock on an account that nobody changes.
-func (a *account) look(v *view) bool {
+func (a *account) look(c *clock, v *view) bool {
 	if a.bucket != nil {
 		return a.bucket.look(v)
 	}
-	*v = view{plan: a.plan, level: a.level, now: clock()}
+	*v = view{plan: a.plan, level: a.level, now: c.now()}
 	v.level.advance(v.plan, v.now)
 	return true
 }
@@ -43,7 +43,7 @@ func (a *account) tryTake(now time.Duration, n int) Decision {
 }
 
 // join is [Bucket.join]. It makes a bucket only for a caller who will queue.
-func (a *account) join(now time.Duration, r request, maxWaiters int) (*waitq.Waiter[int], error) {
+func (a *account) join(c *clock, now time.Duration, r request, maxWaiters int) (*waitq.Waiter[int], error) {
 	if a.bucket == nil {
 		if a.plan.tooLarge(r.n) {
 			return nil, errTooLarge(r.n, a.plan.burst)
@@ -55,6 +55,7 @@ func (a *account) join(now time.Duration, r request, maxWaiters int) (*waitq.Wai
 			return nil, err
 		}
 		b := new(standIn)
+		b.clock.follow(c)
 		b.lane.Store(newLane(a.plan, now))
 		b.desk.Store(&desk{bucket: &b.Bucket, config: config{maxWaiters: maxWaiters}, view: view{level: a.level}})
 		a.bucket = b

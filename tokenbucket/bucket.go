@@ -19,6 +19,7 @@ type Bucket struct {
 	lane atomic.Pointer[lane] // holds the plan; replaced only under the desk's lock
 	desk atomic.Pointer[desk]
 
+	clock      clock
 	firstRate  rate.Limit
 	firstBurst int
 }
@@ -73,7 +74,7 @@ func (b *Bucket) currentLane() *lane {
 	if l := b.lane.Load(); l != nil {
 		return l
 	}
-	return b.firstLane(clock())
+	return b.firstLane(b.clock.now())
 }
 
 // firstLane ties the bucket to a clock. Until now it was full, and needed none.
@@ -91,7 +92,7 @@ func (b *Bucket) firstLane(now time.Duration) *lane {
 // never overtakes a waiter.
 func (b *Bucket) Allow() bool {
 	if b.firstRate != rate.Inf { // else it is likely to need no clock
-		now, l := clock(), b.lane.Load()
+		now, l := b.clock.now(), b.lane.Load()
 		if l == nil {
 			l = b.firstLane(now)
 		}
@@ -102,7 +103,7 @@ func (b *Bucket) Allow() bool {
 			return false
 		}
 	}
-	if _, v := b.currentLane().spend(1); v != undecided {
+	if _, v := b.currentLane().spend(&b.clock, 1); v != undecided {
 		return v == granted
 	}
 	return b.tryTakeSlow(1).OK
@@ -116,7 +117,7 @@ func (b *Bucket) Allow() bool {
 func (b *Bucket) TryTake(n int) Decision {
 	mustNotBeNegative("token count", n)
 	l := b.currentLane()
-	lack, v := l.spend(n)
+	lack, v := l.spend(&b.clock, n)
 	if v == undecided {
 		return b.tryTakeSlow(n)
 	}
@@ -155,7 +156,7 @@ func (b *Bucket) WaitN(ctx context.Context, n int) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if _, v := b.currentLane().spend(n); v == granted {
+	if _, v := b.currentLane().spend(&b.clock, n); v == granted {
 		return nil
 	}
 	w, err := b.join(newRequest(ctx, n))
@@ -173,7 +174,7 @@ func (b *Bucket) WaitN(ctx context.Context, n int) error {
 func (b *Bucket) Charge(n int) {
 	mustNotBeNegative("token count", n)
 	l := b.currentLane()
-	if _, v := l.take(&l.word, n, anyDebt, forever); v == granted {
+	if _, v := l.take(&b.clock, &l.word, n, anyDebt, forever); v == granted {
 		return
 	}
 	d := b.lock()

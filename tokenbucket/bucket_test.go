@@ -367,7 +367,7 @@ func TestHotPathsDoNotAllocate(t *testing.T) {
 func TestBucketAllocatesOnlyWhatItNeeds(t *testing.T) {
 	var b *Bucket
 	equal(t, "unused", testing.AllocsPerRun(50, func() { b = New(1, 9); b.Stats() }), 1)
-	equal(t, "used", testing.AllocsPerRun(50, func() { b = New(1, 9); b.Allow(); b.Charge(1); _ = b.Wait(t.Context()) }), 2)
+	equal(t, "used", testing.AllocsPerRun(50, func() { b = New(1, 9); b.Allow(); b.Charge(1); _ = b.Wait(t.Context()) }), 3) // its epoch and its lane
 	equal(t, "SetRate", testing.AllocsPerRun(50, func() { b.SetRate(b.Stats().Rate+1, 9) }), 1)
 }
 

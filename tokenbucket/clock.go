@@ -1,13 +1,20 @@
 package tokenbucket
 
-import "time"
+import (
+	"sync/atomic"
+	"time"
+)
 
-// epoch has a monotonic reading, and is no later than the moment at which a
-// synctest bubble starts. So times are never negative, inside a bubble or out,
-// and nothing that is made needs an epoch of its own.
-var epoch = func() time.Time {
-	now, bubbleStart := time.Now(), time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
-	return now.Add(-max(now.Sub(bubbleStart), 0))
-}()
+// A clock counts from its first reading. So making a Bucket reads no time, and
+// one that is made outside a synctest bubble can be used inside.
+type clock struct{ epoch atomic.Pointer[time.Time] }
 
-func clock() time.Duration { return time.Since(epoch) }
+func (c *clock) now() time.Duration {
+	if c.epoch.Load() == nil && c.epoch.CompareAndSwap(nil, new(time.Now())) {
+		return 0
+	}
+	return time.Since(*c.epoch.Load())
+}
+
+// follow makes c, which is unused, tell the time of other, which is not.
+func (c *clock) follow(other *clock) { c.epoch.Store(other.epoch.Load()) }

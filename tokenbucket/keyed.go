@@ -36,6 +36,7 @@ type Keyed[K comparable] struct {
 	tables [shardCount]atomic.Pointer[table[K]] // each replaced under its shard's lock
 	shards *[shardCount]shard[K]
 	seed   maphash.Seed
+	clock  clock
 	limit  func(K) (rate.Limit, int) // nil if the plan is fixed
 	fixed  plan
 	config
@@ -102,7 +103,7 @@ func newKeyed[K comparable](opts []Option) *Keyed[K] {
 // did.
 func (k *Keyed[K]) Allow(key K) bool {
 	at := k.locate(key)
-	now := clock() // before the row, which is likely to be cold, is touched
+	now := k.clock.now() // before the row, which is likely to be cold, is touched
 	if r := k.find(at, key); r != nil && now < r.askTime() {
 		if v := r.scale.allow(&r.word, now); v != undecided {
 			return v == granted
@@ -119,10 +120,10 @@ func (k *Keyed[K]) TryTake(key K, n int) Decision {
 
 func (k *Keyed[K]) tryTake(at address, key K, n int) Decision {
 	if r := k.find(at, key); r != nil {
-		if lack, v := r.spend(n); v != undecided {
+		if lack, v := r.spend(&k.clock, n); v != undecided {
 			return r.scale.decision(lack, n, v)
 		}
-		if v, a := (view{}), r.aside.Load(); a != nil && a.look(&v) && v.now < r.askTime() && v.refuses(n) {
+		if v, a := (view{}), r.aside.Load(); a != nil && a.look(&k.clock, &v) && v.now < r.askTime() && v.refuses(n) {
 			return v.decision(n, false)
 		}
 	}
@@ -150,7 +151,7 @@ func (k *Keyed[K]) WaitN(ctx context.Context, key K, n int) error {
 	}
 	at := k.locate(key)
 	if r := k.find(at, key); r != nil {
-		if _, v := r.spend(n); v == granted {
+		if _, v := r.spend(&k.clock, n); v == granted {
 			return nil
 		}
 	}
@@ -167,7 +168,7 @@ func (k *Keyed[K]) waitSlow(ctx context.Context, at address, key K, n int) error
 		k.unlock(&v)
 		return ctx.Err()
 	}
-	w, err := v.join(v.now, r, k.maxWaiters)
+	w, err := v.join(&k.clock, v.now, r, k.maxWaiters)
 	if w != nil {
 		k.waiting.Add(1)
 		k.keepAskingLocked(&v)
@@ -200,7 +201,7 @@ func (k *Keyed[K]) Charge(key K, n int) {
 	mustNotBeNegative("token count", n)
 	v := visit[K]{address: k.locate(key), key: key}
 	if r := k.find(v.address, key); r != nil {
-		if _, outcome := r.scale.take(&r.word, n, anyDebt, r.askTime()); outcome == granted {
+		if _, outcome := r.scale.take(&k.clock, &r.word, n, anyDebt, r.askTime()); outcome == granted {
 			return
 		}
 	}

@@ -88,19 +88,19 @@ func (s *scale) encode(lv level) uint64 { return s.join(s.plan.earnings(lv.at-s.
 // take tries to spend n tokens, and returns the lack that it leaves. That may grow
 // to room, which is s.room or anyDebt. From the time until, it decides nothing. A
 // refusal writes nothing, and neither does taking none.
-func (s *scale) take(word *atomic.Uint64, n int, room uint64, until time.Duration) (uint64, verdict) {
+func (s *scale) take(c *clock, word *atomic.Uint64, n int, room uint64, until time.Duration) (uint64, verdict) {
 	price := s.plan.price(n)
 	for {
 		w := word.Load()
 		if w == shut {
 			return 0, undecided
 		}
-		if s.plan.unlimited() && (until == forever || clock() < until) {
+		if s.plan.unlimited() && (until == forever || c.now() < until) {
 			return 0, granted
 		}
 		// The clock is read after the word, so it is no older than any change
 		// that the word shows.
-		now := clock()
+		now := c.now()
 		earned, lack := s.split(w, now)
 		switch after := lack + price.lo; {
 		case now >= until || !s.covers(now) || price.exceeds(uint128{lo: maxAmount}):
@@ -160,4 +160,6 @@ type lane struct {
 // newLane returns a lane that is shut.
 func newLane(p *plan, base time.Duration) *lane { return &lane{scale: newScale(p, base)} }
 
-func (l *lane) spend(n int) (lack uint64, v verdict) { return l.take(&l.word, n, l.room, forever) }
+func (l *lane) spend(c *clock, n int) (lack uint64, v verdict) {
+	return l.take(c, &l.word, n, l.room, forever)
+}

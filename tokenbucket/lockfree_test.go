@@ -18,7 +18,8 @@ func TestStaleClockReadingChangesNoAnswer(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
 			burst := rapid.IntRange(0, 4).Draw(t, "burst")
-			stale, exact := New(1, burst).currentLane(), New(1, burst).currentLane()
+			b := New(1, burst)
+			stale, exact := b.currentLane(), New(1, burst).currentLane()
 			var changed time.Duration
 			quarters := func(t *rapid.T) time.Duration {
 				return time.Duration(rapid.IntRange(0, 9).Draw(t, "quarters")) * 250 * ms
@@ -26,11 +27,11 @@ func TestStaleClockReadingChangesNoAnswer(t *testing.T) {
 			t.Repeat(map[string]func(*rapid.T){
 				"sleep": func(t *rapid.T) { time.Sleep(quarters(t)) },
 				"allow": func(t *rapid.T) {
-					now := max(clock()-quarters(t), 0)
+					now := max(b.clock.now()-quarters(t), 0)
 					got := stale.allow(&stale.word, now)
 					if got == undecided {
-						_, got = stale.spend(1)
-						now = clock()
+						_, got = stale.spend(&b.clock, 1)
+						now = b.clock.now()
 					}
 					// The call counts as made at its reading, or just after the last change.
 					now = max(now, changed)
@@ -212,7 +213,7 @@ func TestKeyRacingItsRemovalKeepsItsLimit(t *testing.T) {
 			equal(t, "Allow again", k.Allow(1), false)
 			k.Refund(1, 1)
 			for range i % 8 { // so that the next call meets each step of a removal
-				clock()
+				k.clock.now()
 			}
 		}
 	})

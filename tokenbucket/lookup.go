@@ -55,7 +55,7 @@ func (k *Keyed[K]) lock(v *visit[K]) {
 		v.account, v.askAt = v.row.account(v.row.word.Swap(shut)), v.row.askTime()
 	}
 	// Read after the swap, the clock is no older than any grant from the word.
-	if v.now = clock(); v.held && v.bucket == nil {
+	if v.now = k.clock.now(); v.held && v.bucket == nil {
 		v.level.advance(v.plan, v.now)
 	}
 }

@@ -474,7 +474,7 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 			t.Repeat(map[string]func(*rapid.T){
 				"take": func(t *rapid.T) {
 					for n := count.Draw(t, "n"); b.TryTake(n).OK; {
-						grants = append(grants, grant{clock(), n, false})
+						grants = append(grants, grant{b.clock.now(), n, false})
 					}
 				},
 				"wait": func(t *rapid.T) {
@@ -492,7 +492,7 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 							synctest.Wait()
 							return
 						}
-						grants = append(grants, grant{clock(), n, true})
+						grants = append(grants, grant{b.clock.now(), n, true})
 						if queued && (!stalls || len(grants) > 300) {
 							grants = grants[:len(grants)-1] // its moment is unknown
 							return
@@ -526,7 +526,7 @@ func TestNoWindowExceedsTheBound(t *testing.T) {
 func skip(b *Bucket, d time.Duration) {
 	desk := b.desk.Load()
 	desk.q.Lock()
-	desk.q.SetAlarm(clock(), forever, desk.ring)
+	desk.q.SetAlarm(b.clock.now(), forever, desk.ring)
 	desk.q.Unlock()
 	time.Sleep(d)
 }

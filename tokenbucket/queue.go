@@ -58,7 +58,7 @@ func (d *desk) advanceLocked() {
 		d.level = l.level(l.word.Swap(shut))
 	}
 	// Read after the swap, the clock is no older than any grant by the lane.
-	d.plan, d.now = &l.plan, clock()
+	d.plan, d.now = &l.plan, d.bucket.clock.now()
 	if d.now >= d.lapsesAt {
 		d.credit = uint128{}
 	}

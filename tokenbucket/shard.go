@@ -88,7 +88,7 @@ func (s *shard[K]) rebuildLocked(size int, due time.Duration) {
 func (k *Keyed[K]) forget(s *shard[K], urgent bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now := clock()
+	now := k.clock.now()
 	before := s.live
 	for page := range s.pages {
 		if s.pages[page] <= now {
@@ -231,6 +231,6 @@ func (k *Keyed[K]) sweep() {
 			due = 0 // sweep on until they are purged
 		}
 	}
-	now := clock()
+	now := k.clock.now()
 	k.sweepBy(now, max(due, waitq.Later(now, sweepEvery)))
 }

@@ -38,8 +38,8 @@ func (r *row[K]) live() bool { return r.hash.Load()&liveBit != 0 }
 
 func (r *row[K]) askTime() time.Duration { return time.Duration(r.askAt.Load()) }
 
-func (r *row[K]) spend(n int) (lack uint64, v verdict) {
-	return r.scale.take(&r.word, n, r.scale.room, r.askTime())
+func (r *row[K]) spend(c *clock, n int) (lack uint64, v verdict) {
+	return r.scale.take(c, &r.word, n, r.scale.room, r.askTime())
 }
 
 // account returns what a live row holds, given its word. It needs the lock.

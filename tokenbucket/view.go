@@ -46,7 +46,7 @@ func (b *Bucket) look(v *view) bool {
 	} else {
 		return false
 	}
-	if v.now = clock(); v.now >= until {
+	if v.now = b.clock.now(); v.now >= until {
 		return false
 	}
 	v.level.advance(v.plan, v.now)
