@@ -33,7 +33,5 @@ func relink[T any](ctx context.Context, in Stream[T]) Stream[T] {
 	if !ok {
 		return in
 	}
-	return func(derived context.Context) iter.Seq2[T, error] {
-		return in(&link{derived, l.reader})
-	}
+	return func(derived context.Context) iter.Seq2[T, error] { return in(&link{derived, l.reader}) }
 }

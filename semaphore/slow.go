@@ -204,7 +204,8 @@ func (q *queue) serve() {
 // its bare lock.
 func (q *queue) leaveLocked(w *waitq.Waiter[int64]) {
 	q.freezeLocked()
-	q.Fail(w, q.now(), context.Canceled)
-	q.serveLocked(q.now())
+	now := q.now()
+	q.Fail(w, now, context.Canceled)
+	q.serveLocked(now)
 	q.publishLocked()
 }

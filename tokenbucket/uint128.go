@@ -66,10 +66,6 @@ func (x uint128) divide(y uint64) (quotient uint128, rest uint64) {
 // scale returns (x*num + bias) / den, and stops at the ceiling. A bias of den-1
 // rounds up.
 func (x uint128) scale(num, den, bias uint64) uint128 {
-	if x.hi == 0 {
-		scaled, _ := product(x.lo, num).plus(uint128{lo: bias}).divide(den)
-		return scaled.atMost(ceiling())
-	}
 	whole, rest := x.divide(den)
 	part, _ := product(rest, num).plus(uint128{lo: bias}).divide(den)
 	return whole.times(num).plus(part).atMost(ceiling())

@@ -74,7 +74,7 @@ func (c *Context) Err() error {
 		return c.actual.Err()
 	case state == cancelled:
 		return context.Canceled
-	case c.parent.Err() == nil && (!c.timed || c.beforeDeadline()):
+	case c.inTime():
 		return nil
 	default:
 		return c.arm().Err()
@@ -93,7 +93,9 @@ func (c *Context) Value(key any) any {
 // String keeps fmt from reading the fields, which would race with arming.
 func (c *Context) String() string { return fmt.Sprint(c.arm()) }
 
-func (c *Context) beforeDeadline() bool { return time.Since(c.base) < c.timeout }
+func (c *Context) inTime() bool {
+	return c.parent.Err() == nil && (!c.timed || time.Since(c.base) < c.timeout)
+}
 
 func (c *Context) arm() context.Context {
 	if c.state.Load() != armed {

@@ -63,7 +63,7 @@ func (r *Reusable) touch() *Context {
 // Err is [Context.Err].
 func (r *Reusable) Err() error {
 	if r.phase.CompareAndSwap(untouched, peeking) {
-		inTime := r.c.parent.Err() == nil && r.c.beforeDeadline()
+		inTime := r.c.inTime()
 		if r.phase.CompareAndSwap(peeking, untouched) && inTime {
 			return nil
 		}
