@@ -2,14 +2,18 @@ package tokenbucket
 
 import (
 	"context"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
+	"unsafe"
 
 	"golang.org/x/time/rate"
 	"pgregory.net/rapid"
+
+	"github.com/sluice/sluice/internal/cacheline"
 )
 
 // One of two equal words is asked with readings of the clock that are out of date,
@@ -217,4 +221,12 @@ func TestKeyRacingItsRemovalKeepsItsLimit(t *testing.T) {
 			}
 		}
 	})
+}
+
+// The allocator starts a value of this size at the start of a line.
+func TestALaneFillsOneCacheLine(t *testing.T) {
+	if strconv.IntSize < 64 {
+		t.Skip("its fields are sized for 64 bits")
+	}
+	equal(t, "bytes", unsafe.Sizeof(lane{}), cacheline.Size)
 }
